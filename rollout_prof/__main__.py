@@ -1,0 +1,3 @@
+from rollout_prof.cli.main import main
+
+main()

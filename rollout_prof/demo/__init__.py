@@ -1,0 +1,1 @@
+"""The small RL job behind `rollout-prof demo`."""

@@ -1,0 +1,1 @@
+"""The recorder: it runs inside the training process and knows no framework."""

@@ -1,0 +1,1 @@
+"""One file for each output format. No arithmetic beyond units."""

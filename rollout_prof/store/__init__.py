@@ -1,0 +1,1 @@
+"""The run format: what the recorder writes and the analysis reads."""

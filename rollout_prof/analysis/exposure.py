@@ -48,7 +48,8 @@ def _share_wait(recording: Recording, waiter: int, nodes: list[int]) -> dict[int
     def open_count(among: list[int] | Ints) -> Ints:
         chosen = np.isin(spans["node"], among)
         begun = np.searchsorted(np.sort(starts[chosen]), grid[:-1], "right")
-        return begun - np.searchsorted(np.sort(ends[chosen]), grid[:-1], "right")
+        ended = np.searchsorted(np.sort(ends[chosen]), grid[:-1], "right")
+        return np.asarray(begun - ended)
 
     def innermost_count(node: int) -> Ints:
         children = [other for other in nodes if parents[other] == node]

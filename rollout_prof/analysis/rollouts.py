@@ -53,9 +53,11 @@ def find_rollouts(recording: Recording) -> tuple[list[Rollout], list[dict[str, A
             first, last = np.searchsorted(below["start"], [span["start"], span["end"] + 1])
             inside = select(below, np.arange(first, last))
             same_lane = (inside["track"] == span["track"]) & (inside["clock"] == span["clock"])
-            rollouts[host_start] = _measure(recording, span, select(inside, same_lane), names)
+            # On a busy device, the next rollout's first stage starts just as this one ends.
+            inside = select(inside, same_lane & (inside["end"] <= span["end"]))
+            rollouts[host_start] = _measure(recording, span, inside, names)
 
-    loose = []
+    loose: list[dict[str, Any]] = []
     for note in recording.log.records["sequences"]:
         started = note["rollout_start"]
         rollout = None if started is None else rollouts.get(started - recording.origin)

@@ -27,7 +27,7 @@ def join_ranks(meeting_file: str) -> None:
     )
 
 
-def build_engine(model: Any, batch_size: int, learning_rate: float) -> Any:
+def build_engine(model: Any, batch_size: int, learning_rate: float, prefetch: int) -> Any:
     config = {
         "train_micro_batch_size_per_gpu": batch_size,
         "optimizer": {"type": "AdamW", "params": {"lr": learning_rate, "torch_adam": True}},
@@ -35,9 +35,8 @@ def build_engine(model: Any, batch_size: int, learning_rate: float) -> Any:
         "hybrid_engine": {"enabled": True},
         "zero_optimization": {
             "stage": 3,
-            # Without these, a small model is never sharded.
-            "stage3_param_persistence_threshold": 0,
-            "stage3_prefetch_bucket_size": 50_000,
+            "stage3_param_persistence_threshold": 0,  # or a small model is never sharded
+            "stage3_prefetch_bucket_size": prefetch,
             "reduce_bucket_size": 20_000_000,
         },
     }

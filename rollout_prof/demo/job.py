@@ -7,7 +7,6 @@ import sys
 import warnings
 from typing import Any
 
-import deepspeed
 import torch
 
 import rollout_prof as rp
@@ -25,16 +24,15 @@ def train_step(engine: Any, task: Task, random: Any) -> float:
             for tensor in task.prompts(random)
         )
     engine.eval()
-    with deepspeed.zero.GatheredParameters(engine.parameters(), enabled=task.holds_weights):
-        tokens = engine.module.generate(
-            prompts,
-            attention_mask=prompt_mask,
-            do_sample=True,
-            max_new_tokens=task.max_new_tokens,
-            pad_token_id=task.pad_token,
-            eos_token_id=task.end_token,
-            synced_gpus=True,
-        )
+    tokens = engine.module.generate(
+        prompts,
+        attention_mask=prompt_mask,
+        do_sample=True,
+        max_new_tokens=task.max_new_tokens,
+        pad_token_id=task.pad_token,
+        eos_token_id=task.end_token,
+        synced_gpus=True,
+    )
     with rp.phase("reward"):
         responses = tokens[:, prompts.shape[1] :]
         ends = (responses == task.end_token).long()
@@ -79,7 +77,8 @@ def main() -> None:
         print(f"cannot load {arguments.model}: {' '.join(str(error).split())[:300]}")
         sys.exit(2)
     join_ranks(arguments.meet)
-    engine = build_engine(task.model, task.prompts_per_rank * task.samples, task.learning_rate)
+    batch_size = task.prompts_per_rank * task.samples
+    engine = build_engine(task.model, batch_size, task.learning_rate, task.prefetch)
     rank = torch.distributed.get_rank()
     random = torch.manual_seed(1 + rank)
     with rp.profile(arguments.out):

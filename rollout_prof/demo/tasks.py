@@ -26,7 +26,7 @@ class EvenTokens:
     samples = 8
     max_new_tokens = 24
     learning_rate = 1e-2
-    holds_weights = False
+    prefetch = 50_000  # parameters
     pad_token, end_token = 0, 1
 
     def __init__(self) -> None:
@@ -55,9 +55,9 @@ class ShortAnswers:
 
     prompts_per_rank = 2
     samples = 4
-    max_new_tokens = 24
+    max_new_tokens = 16
     learning_rate = 2e-5
-    holds_weights = True  # gathering them again for every token would take minutes
+    prefetch = 50_000_000
 
     def __init__(self, name: str) -> None:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

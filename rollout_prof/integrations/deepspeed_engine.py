@@ -66,7 +66,7 @@ def targets(kit: Kit) -> Table:
     def wrap_accelerator(module: ModuleType) -> None:
         for target in (
             Target("empty_cache", phases.EMPTY_CACHE),
-            Target("replay_graph", kit.generations.replayed_pass, optional=True),
+            Target("replay_graph", kit.generations.decode_pass, optional=True),
         ):
             kit.patcher.install(type(module.get_accelerator()), target)
 

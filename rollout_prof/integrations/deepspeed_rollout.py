@@ -71,6 +71,7 @@ def targets(kit: Kit) -> Table:
         "_generate_continuous_graph": on_graphs,
         "_continuous_prefill": stages(phases.CACHE_MANAGE, None),
         "_continuous_prefill_cache": stages(phases.PREFILL, phases.CACHE_MANAGE),
+        "_call_model": generations.decode_pass,
         "_capture_bucket": phases.GRAPH_CAPTURE,
         "_build_continuous_batch": phases.POST_PROCESS,
     }

@@ -65,8 +65,8 @@ class Generations:
         if generation := self.current:
             generation.stage(phase)
 
-    def replayed_pass(self, *args: Any, **kwargs: Any) -> Phase | None:
-        """A replayed graph calls no model, so the replay itself is the decode pass."""
+    def decode_pass(self, *args: Any, **kwargs: Any) -> Phase | None:
+        """For a call that stands for a forward pass, as the replay of a graph does."""
         return (
             DECODE if self.current and self._session.timeline.current().name == "rollout" else None
         )

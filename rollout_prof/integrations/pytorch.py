@@ -49,7 +49,7 @@ def targets(kit: Kit) -> Table:
         "torch": [
             Target("cuda.CUDAGraph.capture_begin", capture_begin),
             Target("cuda.CUDAGraph.capture_end", capture_end),
-            Target("cuda.CUDAGraph.replay", kit.generations.replayed_pass),
+            Target("cuda.CUDAGraph.replay", kit.generations.decode_pass),
             Target("cuda.graph.__enter__", enter_graph),
             Target("cuda.graph.__exit__", exit_graph),
             Target("cuda.empty_cache", EMPTY_CACHE),

@@ -34,10 +34,13 @@ class Identity:
         self._settled = rank is not None
         self._rank, self._world_size = _from_launcher() if rank is None else (rank, None)
 
-    def describe(self) -> dict[str, Any]:
-        """Asked again as the run goes, since the process group may form after the profile."""
+    def look_for_rank(self) -> None:
+        """The process group may form after the profile has begun."""
         if not self._settled and (found := _from_torch()):
             self._settled, (self._rank, self._world_size) = True, found
+
+    def describe(self) -> dict[str, Any]:
+        self.look_for_rank()
         versions = {"rollout-prof": VERSION, "python": platform.python_version()}
         for name in LIBRARIES:
             if version := getattr(sys.modules.get(name), "__dict__", {}).get("__version__"):

@@ -127,4 +127,5 @@ class Ledger:
             self._kept[number] = kept + count
             tables = self._outbox.detail.tables
             tables["runs"].extend((self._clock, window.index, number, track, count))
-            tables["spans"].fromlist(spans[: 2 * count])
+            del spans[2 * count :]
+            tables["spans"].fromlist(spans)

@@ -39,7 +39,8 @@ class Patcher:
         self._session = session
         self._active = True
         self._patches: dict[tuple[Any, str], tuple[Any, Any]] = {}
-        self._wrappers: dict[Any, Any] = {}  # original function to wrapper
+        self._wrappers: dict[Any, Any] = {}  # by original function
+        self._originals: dict[Any, Any] = {}  # by wrapper; several may wrap one function
         self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def install(self, root: ModuleType | type, target: Target) -> None:
@@ -61,7 +62,7 @@ class Patcher:
             wrapper = functools.wraps(original)(self._wrap(original, target, what))
             installed = type(found)(wrapper) if is_descriptor else wrapper
             self._patches[owner, name] = (vars(owner).get(name, _INHERITED), installed)
-            self._wrappers[original] = wrapper
+            self._wrappers[original], self._originals[wrapper] = wrapper, original
             setattr(owner, name, installed)
 
     def follow_bound_methods(self, holder: Any) -> None:
@@ -79,9 +80,8 @@ class Patcher:
                 delattr(owner, name)
             else:
                 setattr(owner, name, previous)
-        originals = {wrapper: original for original, wrapper in self._wrappers.items()}
         for holder in self._holders:
-            _rebind(holder, originals)
+            _rebind(holder, self._originals)
 
     def _wrap(self, original: Any, target: Target, what: str) -> Callable[..., Any]:
         action: Any = target.action

@@ -46,6 +46,7 @@ class Session:
         """The step's window, or None inside another step."""
         steps = self.books.steps
         with self.faults.contained("marking a step"), self.timeline.exclusive():
+            self._identity.look_for_rank()
             self.books.look_for_device()
             if steps.begin_marked(self._step_number(number)):
                 self.timeline.claim()

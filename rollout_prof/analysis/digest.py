@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rollout_prof.analysis.breakdown import Breakdown, break_down
 from rollout_prof.analysis.memory import MemoryUse, memory_use
-from rollout_prof.analysis.recording import Recording, Windows, select
+from rollout_prof.analysis.recording import Floats, Recording, Windows, select
 from rollout_prof.analysis.rollouts import Rollout, find_rollouts
 from rollout_prof.store.format import TRAINING_TRACK
 from rollout_prof.store.names import Key
@@ -37,6 +37,7 @@ class Digest:
     kind: NDArray[Any]  # of each window: measured, warmup, unfinished or outside
     breakdown: Breakdown
     calls: Calls
+    offsets: Floats  # by key: how far into a measured step it first runs, else infinity
     rollouts: list[Rollout]
     loose_notes: list[dict[str, Any]]
     memory: MemoryUse | None
@@ -58,6 +59,10 @@ def digest_log(log: Log, warmup: int) -> Digest:
         recording.key_of_node[spans["node"]].astype(np.int16),
         ((spans["end"] - spans["start"]) / 1e9).astype(np.float32),
     )
+    offsets = np.full(len(recording.keys), np.inf)
+    measured = (kind == MEASURED)[spans["window"]]
+    into_step = spans["start"] - windows.start[spans["clock"], spans["window"]]
+    np.minimum.at(offsets, calls.key[measured], into_step[measured].astype(float))
     still_open = [
         node for node, track, _ in log.records["heartbeat"][-1]["open"] if track == TRAINING_TRACK
     ]
@@ -68,6 +73,7 @@ def digest_log(log: Log, warmup: int) -> Digest:
         kind,
         break_down(recording),
         calls,
+        offsets,
         *find_rollouts(recording),
         memory_use(recording),
         max(open_keys, key=len, default=None),

@@ -30,7 +30,7 @@ class _Merged:
 
 
 def phase_rows(role: Role) -> list[Row]:
-    """Parents before their children, and siblings in the order in which they first ran."""
+    """Parents before their children, and siblings in the order in which they run."""
     merged = _merge(role, role.basis)
     steps_by_rank: Counter[int] = Counter()
     for process, digest, chosen in role.windows():
@@ -161,6 +161,8 @@ def _add_call_times(merged: dict[Key, _Merged], digest: Digest, chosen: Mask) ->
 
 
 def _in_tree_order(role: Role, merged: dict[Key, _Merged]) -> list[Key]:
-    seen = dict.fromkeys(key for _, digest in role.members for key in digest.keys)
-    first_run = {key: position for position, key in enumerate(seen)}
+    first_run: dict[Key, tuple[float, int]] = {}
+    for _, digest in role.members:
+        for key, offset in zip(digest.keys, digest.offsets.tolist(), strict=True):
+            first_run.setdefault(key, (offset, len(first_run)))
     return sorted(merged, key=lambda key: [first_run[key[: n + 1]] for n in range(len(key))])

@@ -120,6 +120,8 @@ def _phase_slices(recording: Recording, chosen: Mask) -> dict[str, list[Slice]]:
     # By node within a track, so that a parent comes before a child with the same edges.
     rows.sort(key=lambda row: (row[1] != TRAINING_TRACK, row[0], row[1], row[2]))
     for clock, track, node, start, end, arguments in rows:
+        if clock == DEVICE and start == end:
+            continue  # it queued no work, and Perfetto would stack it up as an instant
         name = "device" if clock == DEVICE else "host"
         if track != TRAINING_TRACK:
             name += f", side stream {track}" if clock == DEVICE else f", overlapped {track}"

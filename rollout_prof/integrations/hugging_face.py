@@ -24,10 +24,24 @@ def targets(kit: Kit) -> Table:
         if generation and generation.stop_flags is not None:
             generation.stop_flags.append((yield))
 
+    def compiled_call(*args: Any, **kwargs: Any) -> Around:
+        """A compiled pass never reaches the model's own wrapper, so time it from outside."""
+        compiled = yield
+        if generation := kit.generations.current:
+
+            def timed(*args: Any, **kwargs: Any) -> Any:
+                with generation.next_pass():
+                    return compiled(*args, **kwargs)
+
+            return timed
+
     return {
+        "transformers.modeling_utils": [
+            Target("PreTrainedModel.get_compiled_call", compiled_call, optional=True),
+        ],
         "transformers.generation.utils": [
             Target("GenerationMixin.generate", kit.models.generate),
             Target("GenerationMixin._prefill", prefill, optional=True),
             Target("StoppingCriteriaList.__call__", stopping_criteria),
-        ]
+        ],
     }

@@ -125,7 +125,7 @@ class Ledger:
         count = min(calls, MAX_SPANS - kept)
         if count and (window.detailed or not node.per_module):
             self._kept[number] = kept + count
-            tables = self._outbox.detail.tables
-            tables["runs"].extend((self._clock, window.index, number, track, count))
             del spans[2 * count :]
-            tables["spans"].fromlist(spans)
+            detail = self._outbox.detail
+            detail.add_spans(spans)
+            detail.tables["runs"].extend((self._clock, window.index, number, track, count))

@@ -7,7 +7,6 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import dataclass
 from types import MethodType, ModuleType
 from typing import Any
@@ -16,7 +15,8 @@ from rollout_prof.record.phase import Phase
 from rollout_prof.record.session import Session
 
 # A generator that takes the call's arguments, yields once and is sent the call's result.
-Around = Generator[None, Any, None]
+# What it returns, unless None, replaces that result.
+Around = Generator[None, Any, Any]
 
 _INHERITED = object()
 
@@ -116,8 +116,12 @@ class Patcher:
                 return original(*args, **kwargs)
             try:
                 result = original(*args, **kwargs)
-                with faults.contained(doing), suppress(StopIteration):
+                try:
                     around.send(result)
+                except StopIteration as end:
+                    result = result if end.value is None else end.value
+                except Exception as error:
+                    faults.report(doing, error)
                 return result
             finally:
                 with faults.contained(doing):

@@ -23,7 +23,7 @@ TRAINING_TRACK = 0
 # Where a phase ran: on the training thread's timeline, or beside it.
 TIMELINE, CONCURRENT, SIDE_STREAM = "timeline", "concurrent", "side_stream"
 
-# Each table is rows of little-endian int64.
+# Each table is rows of int64.
 TABLES = {
     "cuts": ("clock", "window", "time"),
     "totals": ("clock", "window", "node", "calls", "time"),
@@ -36,6 +36,9 @@ TABLES = {
     ),
 }
 
+# CPython fills an array of unsigned longs four times as fast as one of long longs.
+_QUICKEST_TYPE = "L" if array("L").itemsize == 8 else "q"
+
 
 class Batch:
     """The contents of one frame: lists of JSON records, and integer tables."""
@@ -44,14 +47,17 @@ class Batch:
         self.records: defaultdict[str, list[Any]] = defaultdict(list)
         self.tables: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
 
+    def add_spans(self, edges: list[int]) -> None:
+        self.tables["spans"].frombytes(array(_QUICKEST_TYPE, edges).tobytes())
+
     def __bool__(self) -> bool:
         return bool(self.records or self.tables)
 
     def encode(self) -> bytes:
         sizes = {name: len(values) for name, values in self.tables.items()}
         head = json.dumps({"records": self.records, "tables": sizes}, separators=(",", ":"))
-        if sys.byteorder == "big":
-            for values in self.tables.values():
-                values.byteswap()
-        body = zlib.compress(b"".join([head.encode(), b"\n", *self.tables.values()]), 1)
+        # Like bytes together: it halves both the size and the time to compress.
+        numbers = b"".join(self.tables.values())
+        planes = [numbers[byte::8] for byte in range(8)][:: 1 if sys.byteorder == "little" else -1]
+        body = zlib.compress(b"".join([head.encode(), b"\n", *planes]), 1)
         return FRAME_HEADER.pack(len(body), zlib.crc32(body)) + body

@@ -119,14 +119,15 @@ def _add_frame(log: Log, chunks: dict[str, list[memoryview]], body: bytes) -> No
             NodeInfo(*(node[name] for name in NodeInfo._fields))
             for node in records.pop("nodes", ())
         ]
-        tables = {}
+        numbers = memoryview(np.frombuffer(body, np.uint8, offset=at).reshape(8, -1).T.tobytes())
+        tables, at = {}, 0
         for name, count in head["tables"].items():
             if name in chunks:
                 if count % len(format.TABLES[name]):
                     raise ValueError(name)
-                tables[name] = memoryview(body)[at : at + 8 * count]
+                tables[name] = numbers[at : at + 8 * count]
             at += 8 * count
-        if at != len(body):
+        if at != len(numbers):
             raise ValueError(at)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise _BadFrame(torn=False) from None

@@ -51,6 +51,6 @@ def test_any_recording(request, tmp_path_factory, clock, on_device, marked):
         assert totals["time_s"].to_dict() == pytest.approx(expected, rel=2e-4, abs=1e-6)
         assert_adds_up(summarise(folder, warmup=0))
         (process,) = run_tracks(folder, StepRange(), None, None)[0]
-        assert len(process.slices.get("device" if on_device else "host", [])) == calls.total()
+        assert len(process.slices.get("host", [])) == calls.total()
 
     check()

@@ -121,6 +121,15 @@ def test_compiling_a_timed_model_adds_no_graph_break(tmp_path, model):
         assert graphs() == without
 
 
+def test_compiled_decoding_has_its_passes_counted(tmp_path, model):
+    config = transformers.CompileConfig(backend="eager", mode=None)
+    config._compile_all_devices = True
+    options = {"cache_implementation": "static", "compile_config": config, **FOUR_TOKENS}
+    report = record(tmp_path, lambda: model.generate(IDS, **options))
+    assert hasattr(model, "_compiled_call")
+    assert row(report, "rollout/decode")["calls"] == 3
+
+
 def test_libraries_imported_inside_the_profile_are_timed(tmp_path):
     result = python(
         """

@@ -67,7 +67,7 @@ def test_records_and_tables_from_a_later_release_are_passed_over(tmp_path, log):
 
 
 def test_records_that_do_not_fit_together_are_damage(tmp_path, log):
-    no_such_node = struct.pack("<5q", 0, 1, 999, 1, 1)
+    no_such_node = bytes([0, 1, 99, 1, 1]) + bytes(35)
     with pytest.raises(RunError, match="is damaged"):
         read(tmp_path, log + frame(b'{"records":{},"tables":{"totals":5}}\n' + no_such_node))
 

@@ -1,0 +1,21 @@
+#!/bin/sh
+# Makes every report in this folder again, from new runs. Run it as `make reports`.
+set -eu
+program="${BIN:-.venv/bin}/rollout-prof"
+runs=$(mktemp -d)
+trap 'rm -rf "$runs"' EXIT
+
+publish() {
+    mkdir -p "reports/$1"
+    "$program" report "$runs/$1" -o "reports/$1/report.txt"
+    for format in md json csv; do
+        "$program" report "$runs/$1" --format "$format" -o "reports/$1/report.$format"
+    done
+    "$program" trace "$runs/$1" --steps "$2" -o "reports/$1/trace.json.gz"
+}
+
+"$program" demo -o "$runs/demo" >/dev/null
+publish demo 1:4
+
+"$program" demo -o "$runs/smollm2" --model HuggingFaceTB/SmolLM2-135M-Instruct >/dev/null
+publish smollm2 1:2

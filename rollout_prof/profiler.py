@@ -6,8 +6,8 @@ import atexit
 import operator
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ContextDecorator
 from typing import TYPE_CHECKING, Any, Literal
 
 from rollout_prof.record.faults import Faults
@@ -15,6 +15,7 @@ from rollout_prof.record.phase import record_to
 
 if TYPE_CHECKING:
     from rollout_prof.integrations import Integrations
+    from rollout_prof.record.ledger import Window
     from rollout_prof.record.session import Session
 
 DETAIL_LEVELS = ("auto", "phases", "full")
@@ -70,8 +71,7 @@ class Profile:
         from rollout_prof.record.session import Session
 
         identity = Identity(**{name: self._settings[name] for name in DEFAULTS})
-        all_detailed = self._settings["detail"] == "full"
-        _session = Session(self._settings["out"], identity, self._faults, all_detailed)
+        _session = Session(self._settings["out"], identity, self._faults, self._settings["detail"])
         self._integrations = Integrations(_session)
         self._integrations.install()
 
@@ -124,18 +124,26 @@ def profile(
     return Profile(settings)
 
 
-@contextmanager
-def step(number: int | None = None) -> Iterator[None]:
-    """Mark one RL iteration. Without `number`, steps count on from the last, or from 0."""
-    session = _session
-    window = session.begin_step(number) if session else None
-    finished = False
-    try:
-        yield
-        finished = True
-    finally:
+class Step(ContextDecorator):
+    # Not `@contextmanager`, which writes to the exception that passes through it.
+
+    def __init__(self, number: int | None) -> None:
+        self._number = number
+        self._begun: list[tuple[Session | None, Window | None]] = []
+
+    def __enter__(self) -> None:
+        session = _session
+        self._begun.append((session, session.begin_step(self._number) if session else None))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        session, window = self._begun.pop()
         if session and window and session is _session:
-            session.end_step(window, finished)
+            session.end_step(window, finished=kind is None)
+
+
+def step(number: int | None = None) -> Step:
+    """Mark one RL iteration. Without `number`, steps count on from the last, or from 0."""
+    return Step(number)
 
 
 def sequences(prompt_lengths: Iterable[int], response_lengths: Iterable[int]) -> None:

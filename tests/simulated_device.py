@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
@@ -130,6 +131,16 @@ class SimulatedDevice:
         """The job's own synchronisation, such as an `.item()`."""
         self.clock.sleep(max(0, *(stream.free_at - self.now() + 1e-9 for stream in self.streams)))
 
+    def job_event(self, stream=None):
+        event = SimpleNamespace(runs_at=0.0)
+
+        def record(stream=None):
+            event.runs_at = max((stream or self.current_stream()).free_at, self.now())
+
+        event.record = record
+        record(stream)
+        return event
+
     def allocate(self, count):
         self.allocated += count
         self.peak = max(self.peak, self.allocated)
@@ -165,6 +176,12 @@ class Stream:
     def __init__(self, owner, index):
         self.owner, self.device, self.free_at = owner, torch.device("cuda", index), 0.0
         owner.streams.append(self)
+
+    def record_event(self):
+        return self.owner.job_event(self)
+
+    def wait_event(self, event):
+        self.free_at = max(self.free_at, event.runs_at)
 
     def wait_stream(self, other):
         self.free_at = max(self.free_at, other.free_at)

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -93,6 +94,18 @@ def row(report, path, label=...):
         if phase["path"] == path.split("/") and label in (..., phase["label"])
     ]
     return found
+
+
+def collective(report, path, op):
+    (found,) = [c for c in report["collectives"] if ("/".join(c["path"]), c["op"]) == (path, op)]
+    return found
+
+
+def calls_by_op(report):
+    counts = Counter()
+    for found in report["collectives"]:
+        counts[found["op"]] += found["calls"]
+    return counts
 
 
 def paths(report):

@@ -73,7 +73,9 @@ def break_down(recording: Recording) -> Breakdown:
     timed_calls = add_up(own, totals["calls"], counted).astype(np.int64)
     never_timed = (calls > 0) & (timed_calls == 0) & (time == 0)
     time[never_timed] = self_time[never_timed] = np.nan
-    is_phase = cells % width > 0
+    host_time = add_up(own, totals["time"], on_host)
+    is_root = cells % width == 0
+    is_phase = ~is_root & ((calls > 0) | (host_time > 0) | (time > 0) | (self_time > 0))
     return Breakdown(
         window=cells[is_phase] // width,
         key=cells[is_phase] % width,
@@ -81,7 +83,7 @@ def break_down(recording: Recording) -> Breakdown:
         untimed_calls=np.maximum(calls - timed_calls, 0)[is_phase],
         time=time[is_phase] / 1e9,
         self_time=self_time[is_phase] / 1e9,
-        host_time=add_up(own, totals["time"], on_host)[is_phase] / 1e9,
+        host_time=host_time[is_phase] / 1e9,
         overlapped=np.maximum(overlapped, 0)[is_phase] / 1e9,
-        unattributed=self_time[~is_phase] / 1e9,
+        unattributed=self_time[is_root] / 1e9,
     )

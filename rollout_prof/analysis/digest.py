@@ -12,9 +12,10 @@ from rollout_prof.analysis.breakdown import Breakdown, break_down
 from rollout_prof.analysis.memory import MemoryUse, memory_use
 from rollout_prof.analysis.recording import Floats, Recording, Windows, select
 from rollout_prof.analysis.rollouts import Rollout, find_rollouts
+from rollout_prof.analysis.traffic import Traffic, read_traffic
 from rollout_prof.store.format import TRAINING_TRACK
 from rollout_prof.store.names import Key
-from rollout_prof.store.reader import Log
+from rollout_prof.store.reader import Ints, Log
 
 Mask = NDArray[np.bool_]
 
@@ -42,6 +43,9 @@ class Digest:
     loose_notes: list[dict[str, Any]]
     memory: MemoryUse | None
     open_phase: Key | None
+    traffic: Traffic
+    module_times: dict[tuple[str, str], tuple[Ints, Floats]]  # windows and seconds
+    microbatching: list[dict[str, Any]]
 
 
 def digest_log(log: Log, warmup: int) -> Digest:
@@ -77,4 +81,19 @@ def digest_log(log: Log, warmup: int) -> Digest:
         *find_rollouts(recording),
         memory_use(recording),
         max(open_keys, key=len, default=None),
+        read_traffic(recording),
+        _module_times(recording),
+        log.records["microbatching"],
     )
+
+
+def _module_times(recording: Recording) -> dict[tuple[str, str], tuple[Ints, Floats]]:
+    """By module and phase name."""
+    nodes: dict[tuple[str, str], list[int]] = {}
+    for number, node in enumerate(recording.log.nodes):
+        if node.module:
+            nodes.setdefault((node.module, node.name), []).append(number)
+    totals = recording.log.tables["totals"]
+    totals = select(totals, recording.counts(totals))
+    rows = {name: np.isin(totals["node"], numbers) for name, numbers in nodes.items()}
+    return {name: (totals["window"][at], totals["time"][at] / 1e9) for name, at in rows.items()}

@@ -48,12 +48,11 @@ def _share_wait(recording: Recording, waiter: int, nodes: list[int]) -> dict[int
     def open_count(among: list[int] | Ints) -> Ints:
         chosen = np.isin(spans["node"], among)
         begun = np.searchsorted(np.sort(starts[chosen]), grid[:-1], "right")
-        ended = np.searchsorted(np.sort(ends[chosen]), grid[:-1], "right")
-        return np.asarray(begun - ended)
+        return begun - np.searchsorted(np.sort(ends[chosen]), grid[:-1], "right")
 
     def innermost_count(node: int) -> Ints:
         children = [other for other in nodes if parents[other] == node]
-        return np.maximum(open_count([node]) - open_count(children), 0)
+        return (open_count([node]) - open_count(children)).clip(0)
 
     waits = (open_count(siblings) == 0) & (waiter == 0 or open_count([waiter]) > 0)
     sharers = np.maximum(sum(innermost_count(node) for node in nodes), 1)

@@ -10,16 +10,15 @@ import pandas as pd
 
 from rollout_prof.analysis.digest import WARMUP, Digest
 from rollout_prof.analysis.rollouts import STAGES, Rollout
+from rollout_prof.analysis.traffic import payload
 from rollout_prof.store.directory import Process
 from rollout_prof.store.format import DEVICE, HOST
-from rollout_prof.store.names import label_of
+from rollout_prof.store.names import label_of, path_of
 from rollout_prof.store.reader import Ints
 
 Member = tuple[Process, Digest]
 Columns = dict[str, Any]
 
-WHERE = ("role", "attempt", "rank", "step", "kind", "warmup")
-COLLECTIVE_COLUMNS = (*WHERE, "path", "label", "op")
 ROLLOUT_COLUMNS = (
     *("label", "start_s", "time_s", "first_token_s", "per_token_p50_s", "per_token_p95_s"),
     *(f"{stage}_s" for stage in STAGES),
@@ -34,7 +33,9 @@ def build(
 ) -> pd.DataFrame:
     parts = [columns_of(*member) for member in members]
     frame = pd.DataFrame({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
-    return frame.astype({name: "Int64" for name in ("step", "rollout") if name in frame})
+    return frame.astype(
+        {name: "Int64" for name in ("step", "rollout", "late_rank") if name in frame}
+    )
 
 
 def step_columns(process: Process, digest: Digest) -> Columns:
@@ -52,7 +53,7 @@ def step_columns(process: Process, digest: Digest) -> Columns:
 
 def phase_columns(process: Process, digest: Digest) -> Columns:
     rows = digest.breakdown
-    paths = [tuple(name for name, _ in key) for key in digest.keys]
+    paths = [path_of(key) for key in digest.keys]
     return {
         **_where(process, digest, rows.window),
         "path": _objects(paths)[rows.key],
@@ -71,6 +72,7 @@ def rollout_columns(process: Process, digest: Digest) -> Columns:
     return {
         **_where(process, digest, np.array([r.window for r in digest.rollouts], np.int64)),
         "rollout": np.arange(len(rows)),
+        "path": _objects([path_of(digest.keys[rollout.key]) for rollout in digest.rollouts]),
         "label": _objects([row["label"] for row in rows]),
         **{
             name: np.array([row.get(name) for row in rows], float)
@@ -85,7 +87,7 @@ def sequence_columns(process: Process, digest: Digest) -> Columns:
         (index, note) for index, rollout in enumerate(digest.rollouts) for note in rollout.notes
     ]
     notes += [(np.nan, note) for note in digest.loose_notes]
-    notes = [(index, note) for index, note in notes if not note.get("duplicate")]
+    notes = [(index, note) for index, note in notes if not note.get("apart")]
     sizes = np.array([len(note["responses"]) for _, note in notes], np.int64)
 
     def each(values: list[Any], dtype: type) -> Any:
@@ -100,6 +102,33 @@ def sequence_columns(process: Process, digest: Digest) -> Columns:
         "padding_tokens": each([note.get("response_width") for _, note in notes], float)
         - responses,
     }
+
+
+def collective_columns(process: Process, digest: Digest) -> Columns:
+    traffic, kinds = digest.traffic, digest.traffic.kinds
+    exposed = np.bincount(traffic.exposure["call"], traffic.exposed()[0], len(traffic.kind))
+    transfer_s = np.where(traffic.transfer > 0, traffic.transfer, np.nan) / 1e9
+    columns = {
+        **_where(process, digest, traffic.window),
+        "path": _objects([path_of(key) for key in digest.keys])[traffic.key],
+        "label": _objects([label_of(key) for key in digest.keys])[traffic.key],
+        "module": traffic.of_kind([kind["module"] for kind in kinds], object),
+        "op": traffic.of_kind([kind["op"] for kind in kinds], object),
+        "group": traffic.of_kind([kind["group"]["name"] for kind in kinds], object),
+        "group_size": traffic.of_kind([kind["group"]["size"] for kind in kinds], np.int64),
+        "order": traffic.order,
+        "bytes": traffic.of_kind([sum(kind["bytes"].values()) for kind in kinds], np.int64),
+        "bytes_by_dtype": traffic.of_kind([kind["bytes"] for kind in kinds], object),
+        "start_s": traffic.drawn[0] / 1e9,
+        "time_s": (traffic.end - traffic.start) / 1e9,
+        "wait_s": traffic.wait / 1e9,
+        "transfer_s": traffic.transfer / 1e9,
+        "exposed_s": np.where(np.isnan(traffic.end), np.nan, exposed / 1e9),
+        "late_rank": traffic.late_rank,
+        "algorithm_bytes_per_s": traffic.of_kind([payload(kind)[0] for kind in kinds]) / transfer_s,
+        "bus_bytes_per_s": traffic.of_kind([payload(kind)[1] for kind in kinds]) / transfer_s,
+    }
+    return {name: column[traffic.complete[traffic.window]] for name, column in columns.items()}
 
 
 def _where(process: Process, digest: Digest, windows: Ints) -> Columns:

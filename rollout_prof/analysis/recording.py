@@ -70,7 +70,16 @@ class Recording:
         if runs["count"].sum() != len(edges["start"]):
             raise ValueError("spans and runs differ in length")
         spans = {name: np.repeat(runs[name], runs["count"]) for name in runs if name != "count"}
-        return {**spans, "start": edges["start"] - self.origin, "end": edges["end"] - self.origin}
+        spans.update(start=edges["start"] - self.origin, end=edges["end"] - self.origin)
+        return {**spans, "window": self.window_at(spans["window"], spans["clock"], spans["end"])}
+
+    def window_at(self, recorded: Ints, clock: Ints | int, time: Ints) -> Ints:
+        """The last inferred step ends in hindsight, before some of what was recorded in it."""
+        windows = self.windows
+        last_step = recorded == np.flatnonzero(windows.finished).max(initial=-1)
+        timed = (clock == HOST) | (windows.clock[recorded] == DEVICE)
+        window: Ints = recorded + (last_step & timed & (time > windows.end[clock, recorded]))
+        return window
 
     @cached_property
     def counted_spans(self) -> Table:

@@ -27,6 +27,7 @@ class Rollout:
     start: int
     end: int
     duration: int
+    judges: bool  # it runs inside `reward`, so its tokens are not the policy's
     stage_times: dict[str, int] = field(default_factory=dict)
     stage_calls: dict[str, int] = field(default_factory=dict)
     first_token: int | None = None
@@ -46,7 +47,11 @@ def find_rollouts(recording: Recording) -> tuple[list[Rollout], list[dict[str, A
     stages = select(stages, np.argsort(stages["start"], kind="stable"))
     rollouts: dict[int, Rollout] = {}
     for node in _rollout_nodes(recording, names):
-        below = select(stages, recording.parent_of_node[stages["node"]] == node)
+        parents = recording.parent_of_node[stages["node"]]
+        # HybridEngine captures a graph inside the pass that first needs it.
+        captures = (names[stages["node"]] == "graph_capture") & (names[parents] == "decode")
+        parents = np.where(captures, recording.parent_of_node[parents], parents)
+        below = select(stages, parents == node)
         own = select(spans, spans["node"] == node)
         for row, host_start in enumerate(_host_starts(recording, node, own)):
             span = {name: int(column[row]) for name, column in own.items()}
@@ -93,7 +98,10 @@ def _host_starts(recording: Recording, node: int, own: Table) -> list[int]:
 def _measure(recording: Recording, span: dict[str, int], inside: Table, names: Any) -> Rollout:
     start, end = recording.aligned(np.array([span["start"], span["end"]]), span["clock"])
     key = int(recording.key_of_node[span["node"]])
-    rollout = Rollout(span["window"], key, int(start), int(end), span["end"] - span["start"])
+    judges = any(name == "reward" for name, _ in recording.keys[key])
+    rollout = Rollout(
+        span["window"], key, int(start), int(end), span["end"] - span["start"], judges
+    )
     stage = names[inside["node"]]
     for name in np.unique(stage):
         rollout.stage_times[name] = int((inside["end"] - inside["start"])[stage == name].sum())

@@ -10,6 +10,7 @@ import pandas as pd
 
 from rollout_prof.analysis import frames
 from rollout_prof.analysis.digest import digest_log
+from rollout_prof.analysis.matching import match_collectives
 from rollout_prof.store.directory import read_run
 
 
@@ -39,7 +40,7 @@ class Run:
 
     @cached_property
     def collectives(self) -> pd.DataFrame:
-        return pd.DataFrame(columns=list(frames.COLLECTIVE_COLUMNS))
+        return frames.build(self._members, frames.collective_columns)
 
 
 def read_members(
@@ -47,7 +48,9 @@ def read_members(
 ) -> tuple[list[frames.Member], list[str]]:
     if warmup < 0:
         raise ValueError(f"warmup must be 0 or more, not {warmup}")
-    return read_run(path, partial(digest_log, warmup=warmup), run_id)
+    members, warnings = read_run(path, partial(digest_log, warmup=warmup), run_id)
+    match_collectives([(process, digest.traffic) for process, digest in members])
+    return members, warnings
 
 
 def load_run(path: str | os.PathLike[str], *, warmup: int, run_id: str | None) -> Run:

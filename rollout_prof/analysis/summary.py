@@ -7,8 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollout_prof.analysis import phase_tree
+from rollout_prof.analysis.communication import Communication, Row
 from rollout_prof.analysis.digest import MEASURED, OUTSIDE, UNFINISHED, WARMUP
+from rollout_prof.analysis.fp8 import fp8_figures
 from rollout_prof.analysis.frames import Member
+from rollout_prof.analysis.microbatching import microbatching_figures
+from rollout_prof.analysis.modules import module_rows
 from rollout_prof.analysis.role import Role, roles_of
 from rollout_prof.analysis.run import read_members
 from rollout_prof.analysis.throughput import distribution, generation_figures
@@ -30,7 +34,10 @@ def summarise(
 ) -> Summary:
     members, warnings = read_members(path, warmup, run_id)
     roles = roles_of(members)
-    role_figures = [_role_figures(role) for role in roles]
+    phases = {role: phase_tree.phase_rows(role) for role in roles}
+    traffic = {role: Communication(role) for role in roles}
+    role_figures = [_role_figures(role, phases[role], traffic[role]) for role in roles]
+    collectives = [row for role in roles for row in traffic[role].rows()]
     tokens, rollouts = generation_figures(roles)
     return {
         "schema": SCHEMA,
@@ -38,19 +45,22 @@ def summarise(
         "unattributed_per_step_s": role_figures[0]["unattributed_per_step_s"],
         "roles": role_figures,
         "processes": [_process_figures(member) for member in members],
-        "phases": [row for role in roles for row in phase_tree.phase_rows(role)],
+        "phases": [row for role in roles for row in phases[role]],
         "outside_steps": [row for role in roles for row in phase_tree.rows_apart(role, OUTSIDE)],
         "tokens": tokens,
         "rollouts": rollouts,
         "memory": role_figures[0]["memory"],
-        "collectives": None,
+        "collectives": collectives if any(traffic[role].steps for role in roles) else None,
+        "modules": [row for role in roles for row in module_rows(role, traffic[role])],
+        "fp8": role_figures[0]["fp8"],
+        "microbatching": role_figures[0]["microbatching"],
         "device": {"busy_s": None, "span_s": None},
         "findings": [],
         "warnings": [*warnings, *(text for role in roles for text in _caveats(role))],
     }
 
 
-def _role_figures(role: Role) -> dict[str, Any]:
+def _role_figures(role: Role, phases: list[Row], communication: Communication) -> dict[str, Any]:
     lengths = distribution(role.measured_lengths_s()) or {}
     mean_s, unattributed_s = role.mean_s(), role.mean_s(unattributed=True)
     return {
@@ -73,6 +83,9 @@ def _role_figures(role: Role) -> dict[str, Any]:
         "unattributed_per_step_s": unattributed_s,
         "unattributed_share": (unattributed_s or 0) / mean_s if mean_s else None,
         "memory": _memory_figures(role),
+        "collective_steps": communication.step_numbers() if communication.steps else None,
+        "fp8": fp8_figures(communication, phases),
+        "microbatching": microbatching_figures(role),
     }
 
 

@@ -17,7 +17,11 @@ def generation_figures(roles: list[Role]) -> tuple[dict[str, Any], dict[str, Any
         for process, digest, chosen in role.windows():
             loose = [note for note in digest.loose_notes if chosen[note["window"]]]
             notes += loose
-            rollouts = [rollout for rollout in digest.rollouts if chosen[rollout.window]]
+            rollouts = [
+                rollout
+                for rollout in digest.rollouts
+                if chosen[rollout.window] and not rollout.judges
+            ]
             all_timed &= not loose or {n["window"] for n in loose} <= {r.window for r in rollouts}
             for rollout in rollouts:
                 calls += 1
@@ -28,7 +32,7 @@ def generation_figures(roles: list[Role]) -> tuple[dict[str, Any], dict[str, Any
                 if rollout.first_token is not None:
                     first_tokens.append(rollout.first_token / 1e9)
 
-    notes = [note for note in notes if not note.get("duplicate")]
+    notes = [note for note in notes if not note.get("apart")]
     lengths = [length for note in notes for length in note["responses"]]
     blocks = [note for note in notes if note.get("response_width") is not None]
     padding = sum(n["response_width"] * len(n["responses"]) - sum(n["responses"]) for n in blocks)

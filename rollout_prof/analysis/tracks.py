@@ -5,20 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from rollout_prof.analysis.collective_tracks import (
+    ArrowEnd,
+    CollectiveTracks,
+    Slice,
+    collective_tracks,
+)
 from rollout_prof.analysis.digest import Mask
+from rollout_prof.analysis.matching import match_collectives
 from rollout_prof.analysis.memory import readings
 from rollout_prof.analysis.recording import Recording, select
 from rollout_prof.analysis.rollouts import find_rollouts
+from rollout_prof.analysis.traffic import Traffic, read_traffic
 from rollout_prof.store.directory import Process, read_run
-from rollout_prof.store.format import DEVICE, HOST, TRAINING_TRACK
+from rollout_prof.store.format import DEVICE, HOST, OVERLAY, TRAINING_TRACK
 from rollout_prof.store.names import display_name
-from rollout_prof.store.reader import RunError, read_log
-
-Slice = tuple[int, int, str, dict[str, Any]]  # start, end, name, arguments
+from rollout_prof.store.reader import Log, RunError, read_log
 
 
 @dataclass
@@ -28,6 +33,7 @@ class ProcessTracks:
     name: str
     slices: dict[str, list[Slice]]
     counters: dict[str, list[tuple[int, float]]]
+    arrows: list[ArrowEnd]
 
 
 @dataclass
@@ -53,27 +59,41 @@ def run_tracks(
     path: str | os.PathLike[str], steps: StepRange, ranks: set[int] | None, run_id: str | None
 ) -> tuple[Iterator[ProcessTracks], list[str]]:
     """The run is checked at once; each process is then read again when its turn comes."""
-    found, warnings = read_run(path, lambda log: steps.choose(Recording(log)).any(), run_id)
+
+    def first_look(log: Log) -> tuple[Traffic, Mask]:
+        recording = Recording(log)
+        return read_traffic(recording), steps.choose(recording)
+
+    found, warnings = read_run(path, first_look, run_id)
+    match_collectives([(process, traffic) for process, (traffic, _) in found])
     present = {process.rank for process, _ in found}
     if missing := sorted((ranks or set()) - present):
         raise RunError(
             f"{path} has no rank {missing[0]}; its ranks go from {min(present)} to {max(present)}"
         )
-    chosen = [p for p, has_steps in found if has_steps and (ranks is None or p.rank in ranks)]
+    chosen = [
+        (p, traffic, windows)
+        for p, (traffic, windows) in found
+        if windows.any() and (ranks is None or p.rank in ranks)
+    ]
     if not chosen:
         raise RunError(f"{path} has no step in that range")
-    origin = min(process.started_unix_ns for process in chosen)
-    return (_tracks_of(process, steps, origin) for process in chosen), warnings
+    origin = min(process.started_unix_ns for process, _, _ in chosen)
+    drawn = zip(chosen, collective_tracks(chosen, origin), strict=True)
+    return (_tracks_of(party[0], steps, origin, calls) for party, calls in drawn), warnings
 
 
-def _tracks_of(process: Process, steps: StepRange, origin: int) -> ProcessTracks:
+def _tracks_of(
+    process: Process, steps: StepRange, origin: int, collectives: CollectiveTracks
+) -> ProcessTracks:
     recording = Recording(read_log(process.path))
     chosen, shift = steps.choose(recording), process.started_unix_ns - origin
     slices = {"steps": _step_slices(recording, chosen), **_phase_slices(recording, chosen)}
     counters = {**_memory_counters(recording, chosen), **_running_counter(recording, chosen)}
     return ProcessTracks(
         f"{process.name} ({process.host})",
-        {name: _nested(found, shift) for name, found in slices.items() if found},
+        {name: _nested(found, shift) for name, found in slices.items() if found}
+        | collectives.slices,
         {
             name: [
                 (max(0, time + shift), value) for time, value in sorted(points, key=lambda p: p[0])
@@ -81,6 +101,7 @@ def _tracks_of(process: Process, steps: StepRange, origin: int) -> ProcessTracks
             for name, points in counters.items()
             if points
         },
+        collectives.arrows,
     )
 
 
@@ -103,6 +124,7 @@ def _phase_slices(recording: Recording, chosen: Mask) -> dict[str, list[Slice]]:
     spans = select(spans, chosen[spans["window"]] & ~recording.is_echo[spans["node"]])
     attrs = {(n["node"], n["start"] - recording.origin): n["attrs"] for n in log.records["attrs"]}
     names = [display_name(*recording.keys[k][-1]) if k else "" for k in recording.key_of_node]
+    modules = [{"module": node.module} if node.module else {} for node in log.nodes]
     rows = [
         (clock, track, node, start, end, attrs.get((node, start), {}) if clock == HOST else {})
         for clock, track, node, start, end in zip(
@@ -123,9 +145,11 @@ def _phase_slices(recording: Recording, chosen: Mask) -> dict[str, list[Slice]]:
         if clock == DEVICE and start == end:
             continue  # it queued no work, and Perfetto would stack it up as an instant
         name = "device" if clock == DEVICE else "host"
-        if track != TRAINING_TRACK:
+        if log.nodes[node].place == OVERLAY:
+            name += ", thrown away"
+        elif track != TRAINING_TRACK:
             name += f", side stream {track}" if clock == DEVICE else f", overlapped {track}"
-        tracks.setdefault(name, []).append((start, end, names[node], arguments))
+        tracks.setdefault(name, []).append((start, end, names[node], arguments or modules[node]))
     return tracks
 
 

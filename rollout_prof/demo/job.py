@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import sys
 import warnings
 from typing import Any
@@ -70,6 +71,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     warnings.simplefilter("ignore", FutureWarning)  # torch's, about DeepSpeed's calls
+    logging.disable(logging.WARNING)  # libraries have much to say while they load
     torch.manual_seed(0)
     try:
         task: Task = ShortAnswers(arguments.model) if arguments.model else EvenTokens()
@@ -79,6 +81,7 @@ def main() -> None:
     join_ranks(arguments.meet)
     batch_size = task.prompts_per_rank * task.samples
     engine = build_engine(task.model, batch_size, task.learning_rate, task.prefetch)
+    logging.disable(logging.NOTSET)
     rank = torch.distributed.get_rank()
     random = torch.manual_seed(1 + rank)
     with rp.profile(arguments.out):

@@ -9,11 +9,18 @@ from __future__ import annotations
 from types import ModuleType
 
 from rollout_prof.integrations import (
+    c10d,
+    composer,
     deepspeed_engine,
     deepspeed_rollout,
     deepspeed_zero,
+    fairscale,
+    fsdp1,
+    fsdp2,
     hugging_face,
+    plain_loop,
     pytorch,
+    torchao,
 )
 from rollout_prof.integrations.garbage import GarbageCollections
 from rollout_prof.integrations.kit import Kit, Table
@@ -21,7 +28,10 @@ from rollout_prof.record.imports import ImportWatcher
 from rollout_prof.record.patching import Target
 from rollout_prof.record.session import Session
 
-LIBRARIES = (pytorch, hugging_face, deepspeed_zero, deepspeed_engine, deepspeed_rollout)
+LIBRARIES = (
+    *(pytorch, c10d, hugging_face, deepspeed_zero, deepspeed_engine, deepspeed_rollout),
+    *(fsdp1, fsdp2, torchao, fairscale, composer, plain_loop),
+)
 
 
 class Integrations:

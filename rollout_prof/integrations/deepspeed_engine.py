@@ -21,6 +21,7 @@ def track_engine(kit: Kit, engine: Any) -> Any:
     if model.engine() is not engine:
         model.engine = reference = weakref.ref(engine)
         model.repeats_another_rank = lambda: _tensor_parallel_rank(reference()) > 0
+        kit.models.share_with_parts(engine.module)
         # With inference containers, both keep a `generate` that was bound at construction.
         kit.patcher.follow_bound_methods(engine)
         kit.patcher.follow_bound_methods(engine.module)
@@ -90,7 +91,9 @@ def targets(kit: Kit) -> Table:
             Target("DeepSpeedEngine.load_checkpoint", labelled("checkpoint")),
             Target("DeepSpeedEngine.offload_states", labelled("offload"), optional=True),
             Target("DeepSpeedEngine.reload_states", labelled("offload"), optional=True),
+            Target("DeepSpeedEngine._backward_epilogue", kit.stall, optional=True),
             wrap_accelerator,
+            lambda module: models.never_track(module.DeepSpeedEngine),
         ],
         "deepspeed.runtime.hybrid_engine": [
             *of_both_engines("DeepSpeedHybridEngine"),

@@ -6,14 +6,22 @@ from typing import Any
 
 from rollout_prof.integrations import phases
 from rollout_prof.integrations.kit import Kit, Table
-from rollout_prof.record.patching import Target
+from rollout_prof.record.patching import Around, Target
 from rollout_prof.record.phase import Phase
 
 COORDINATOR = "PartitionedParameterCoordinator"
 
 
 def targets(kit: Kit) -> Table:
+    def view_as_bytes(tensor: Any) -> Around:
+        """FP8 weights are broadcast as bytes."""
+        if (yield).dtype != tensor.dtype:
+            kit.session.collectives.next_holds([(tensor.dtype, tensor.nbytes)])
+
     return {
+        "deepspeed.runtime.utils": [
+            Target("view_as_uint8", view_as_bytes, optional=True, everywhere=True),
+        ],
         "deepspeed.runtime.zero.partition_parameters": [
             Target("GatheredParameters.__enter__", _gather_block),
             Target("GatheredParameters.__exit__", _release_block),

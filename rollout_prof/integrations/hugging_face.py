@@ -38,6 +38,7 @@ def targets(kit: Kit) -> Table:
     return {
         "transformers.modeling_utils": [
             Target("PreTrainedModel.get_compiled_call", compiled_call, optional=True),
+            lambda module: kit.models.track_class(module.PreTrainedModel),
         ],
         "transformers.generation.utils": [
             Target("GenerationMixin.generate", kit.models.generate),

@@ -23,6 +23,10 @@ from rollout_prof.record.session import Session
 from rollout_prof.record.tree import Node
 
 LABEL_ATTRIBUTE = "rollout_prof_label"
+ROOT_MODULE = "(root)"
+WRAPPER_NAMES = frozenset(
+    {"_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod"}
+)
 PASSES = frozenset({"prefill", "decode", "forward", "log_probs", "backward", "graph_capture"})
 NAMES_ITS_PASSES = frozenset({"reward", "validation", "log_probs", "prefill", "decode"})
 
@@ -31,6 +35,7 @@ NAMES_ITS_PASSES = frozenset({"reward", "validation", "log_probs", "prefill", "d
 class Model:
     engine: Callable[[], Any] = lambda: None  # a weak reference
     repeats_another_rank: Callable[[], bool] = lambda: False
+    kind: str = ""
     default_label: str | None = None
     phases: dict[tuple[str, str | None], Phase] = field(default_factory=dict)
 
@@ -41,20 +46,54 @@ class Models:
         self._patcher = patcher
         self._generations = generations
         self._models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._tracked_classes: tuple[type, ...] = ()
+        self._engine_classes: tuple[type, ...] = ()
         self._engines_by_class: Counter[str] = Counter()
         self._manual_rollout: int | None = None
 
     def track(self, module: Any) -> Model:
         if module not in self._models:
-            self._models[module] = Model()
-            for target in (
-                Target("__call__", self.forward_pass),
-                Target("train", self.switch),
-                Target("generate", self._generate_if_tracked, optional=True),
-            ):
-                self._patcher.install(type(module), target)
+            self._models[module] = Model(kind=type(module).__name__)
+            if not isinstance(module, self._tracked_classes):
+                self._wrap_passes(type(module))
+            generate = Target("generate", self._generate_if_tracked, optional=True)
+            self._patcher.install(type(module), generate)
             self._patcher.follow_bound_methods(module)
         return self._models[module]
+
+    def share_with_parts(self, module: Any) -> None:
+        """A method such as DeepSpeed-Chat's `forward_value` calls the model inside directly."""
+        parts = [part for part in module.modules() if self.is_tracked(part)]
+        self._models.update(dict.fromkeys(parts, self._models[module]))
+
+    def track_class(self, kind: type) -> None:
+        """Every instance is a model, or part of one."""
+        self._tracked_classes += (kind,)
+        self._wrap_passes(kind)
+
+    def never_track(self, kind: type) -> None:
+        self._engine_classes += (kind,)
+
+    def track_outermost(self, modules: list[Any]) -> None:
+        children = {id(child) for module in modules for child in module._modules.values()}
+        for module in modules:
+            if id(module) in children or isinstance(module, self._engine_classes):
+                continue
+            if next(module.parameters(), None) is not None:
+                self.track(module)
+
+    def is_tracked(self, module: Any) -> bool:
+        return isinstance(module, self._tracked_classes) or module in self._models
+
+    def name_of(self, module: Any) -> str:
+        """Its name in the outermost model that we know."""
+        if module not in self._names:
+            models = list(self._models)
+            names = [n for model in models for n, part in model.named_modules() if part is module]
+            parts = max(names, key=len, default="").split(".")
+            self._names[module] = ".".join(part for part in parts if part not in WRAPPER_NAMES)
+        return self._names[module] or ROOT_MODULE
 
     def phase(self, name: str, module: Any) -> Phase:
         """The phase `name`, labelled for `module`."""
@@ -65,7 +104,7 @@ class Models:
         if (name, label) not in model.phases:
             if engine is not None and not model.default_label:
                 # In order of first use, which is the same on every rank.
-                kind = type(module).__name__
+                kind = model.kind
                 self._engines_by_class[kind] += 1
                 count = self._engines_by_class[kind]
                 model.default_label = kind if count == 1 else f"{kind}#{count}"
@@ -76,12 +115,12 @@ class Models:
         return model.phases[name, label]
 
     def switch(self, module: Any, /, mode: bool = True, *args: Any, **kwargs: Any) -> Phase | None:
-        if module not in self._models or module.training == mode:
+        if not self.is_tracked(module) or module.training == mode:
             return None
         return self.phase("switch_to_train" if mode else "switch_to_generate", module)
 
     def forward_pass(self, module: Any, /, *args: Any, **kwargs: Any) -> Phase | None:
-        if module not in self._models:
+        if not self.is_tracked(module):
             return None
         around = self._session.timeline.current()
         if around.automatic and around.name in PASSES:
@@ -113,6 +152,7 @@ class Models:
     def count_tokens(
         self, module: Any, generation: Generation, lengths: Lengths, **facts: Any
     ) -> None:
+        judges = "reward" in self._session.timeline.current().path
         record_sequences(
             self._session,
             lengths.prompts,
@@ -120,10 +160,14 @@ class Models:
             prompt_count=lengths.prompt_count,
             prompt_width=lengths.prompt_width,
             response_width=lengths.response_width,
-            duplicate=self.track(module).repeats_another_rank(),
+            apart=judges or self.track(module).repeats_another_rank(),
             running=generation.running,
             **facts,
         )
+
+    def _wrap_passes(self, kind: type) -> None:
+        self._patcher.install(kind, Target("__call__", self.forward_pass))
+        self._patcher.install(kind, Target("train", self.switch))
 
     def _generate_if_tracked(self, module: Any, /, *args: Any, **kwargs: Any) -> Around:
         if module in self._models:

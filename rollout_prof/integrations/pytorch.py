@@ -7,6 +7,7 @@ from typing import Any
 from rollout_prof.integrations.kit import Kit, Table
 from rollout_prof.integrations.phases import BACKWARD, EMPTY_CACHE, GRAPH_CAPTURE
 from rollout_prof.record.patching import Around, Target
+from rollout_prof.record.tracing import notice_compiler
 
 
 def targets(kit: Kit) -> Table:
@@ -45,16 +46,23 @@ def targets(kit: Kit) -> Table:
         if opened_phase and opened_phase.pop():
             GRAPH_CAPTURE.__exit__(None, None, None)
 
+    def backward(*args: Any, **kwargs: Any) -> Around:
+        with kit.once(BACKWARD):
+            try:
+                yield
+            finally:
+                kit.session.collectives.end_backward()
+
     return {
+        "torch.compiler": [notice_compiler],
         "torch": [
             Target("cuda.CUDAGraph.capture_begin", capture_begin),
             Target("cuda.CUDAGraph.capture_end", capture_end),
             Target("cuda.CUDAGraph.replay", kit.generations.decode_pass),
             Target("cuda.graph.__enter__", enter_graph),
             Target("cuda.graph.__exit__", exit_graph),
-            Target("cuda.empty_cache", EMPTY_CACHE),
-            Target("cuda.memory.empty_cache", EMPTY_CACHE),
+            Target("cuda.empty_cache", EMPTY_CACHE, everywhere=True),
             Target("accelerator.empty_cache", EMPTY_CACHE, optional=True),
-            Target("autograd.backward", BACKWARD),
-        ]
+            Target("autograd.backward", backward),
+        ],
     }

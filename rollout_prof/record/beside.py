@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -17,7 +18,7 @@ from rollout_prof.record.tree import Node
 
 Caller = tuple[int, object]  # a thread, and the asyncio task on it if there is one
 
-GC_TRACK = 1
+GC_TRACK, OVERLAY_TRACK = 1, 2
 
 
 @dataclass(eq=False)
@@ -41,7 +42,7 @@ class Beside:
         self._innermost: ContextVar[Span | None] = ContextVar("rollout_prof_span", default=None)
         self._lock = threading.RLock()
         self._free_tracks: list[int] = []
-        self._new_tracks = itertools.count(GC_TRACK + 1)
+        self._new_tracks = itertools.count(OVERLAY_TRACK + 1)
         self._stream_tracks: dict[object, int] = {}
         self.open: dict[Span, None] = {}
 
@@ -84,6 +85,20 @@ class Beside:
             self._close(span)
         return span is not None
 
+    def begin_overlay(self) -> Callable[[Node], None]:
+        """Returns a function that makes a span of the time since now, should it deserve one."""
+        start, device_start = perf_counter_ns(), list[int]()
+        self._device.mark(self._device.compute_stream, device_start.append)
+
+        def name_it(node: Node) -> None:
+            def on_device(end: int) -> None:
+                self._on_device.beside.extend((node, OVERLAY_TRACK, at, end) for at in device_start)
+
+            self._host.beside.append((node, OVERLAY_TRACK, start, perf_counter_ns()))
+            self._device.mark(self._device.compute_stream, on_device)
+
+        return name_it
+
     def close_all(self) -> None:
         for span in reversed(list(self.open)):
             self._close(span)
@@ -98,7 +113,9 @@ class Beside:
                 heapq.heappush(self._free_tracks, span.track)
         self._host.beside.append((span.node, span.track, span.start, end))
         if span.stream is not None:
-            track = self._stream_tracks.setdefault(span.stream, len(self._stream_tracks) + 1)
+            track = self._stream_tracks.setdefault(
+                span.stream, OVERLAY_TRACK + 1 + len(self._stream_tracks)
+            )
             finished = self._on_device.beside
             self._device.mark(
                 span.stream,

@@ -11,14 +11,17 @@ from rollout_prof.record.device import DeviceTimer
 from rollout_prof.record.faults import Faults
 from rollout_prof.record.ledger import Ledger, Outbox, Window
 from rollout_prof.record.memory import Memory, Reading
+from rollout_prof.record.owner import Owner
+from rollout_prof.record.sampler import Sampler
 from rollout_prof.record.steps import Steps
 from rollout_prof.record.tree import Node, Tree
 from rollout_prof.store.format import DEVICE, HOST, Batch
 
 
 class Books:
-    def __init__(self, faults: Faults, all_detailed: bool) -> None:
+    def __init__(self, faults: Faults, detail: str) -> None:
         self.faults = faults
+        self.owner = Owner()
         self.tree = Tree(faults)
         self.outbox = Outbox()
         self.device = DeviceTimer(self.outbox, faults)
@@ -26,7 +29,7 @@ class Books:
         self.host = Ledger(HOST, self.tree, self.outbox)
         self.on_device = Ledger(DEVICE, self.tree, self.outbox)
         self.beside = Beside(self.host, self.on_device, self.device)
-        self.steps = Steps(self._cut, all_detailed)
+        self.steps = Steps(self._cut, self._bookmark, Sampler(detail))
         self.window_closed = threading.Event()
         self.peak_memory: int | None = None
         self._window: Window | None = None
@@ -79,23 +82,32 @@ class Books:
             self._warnings_written += len(warnings)
         return essentials, detail
 
-    def _cut(self, window: Window, trim: bool) -> None:
+    def _cut(self, window: Window, rewind: bool) -> None:
         closed, self._window = self._window, window
-        if window.step is not None or not self.steps.begun:
+        if window.step is not None and threading.get_ident() == self.owner.caller[0]:
             self.device.follow_current_stream()
         self.device.mark(
-            self.device.compute_stream, lambda time: self.on_device.cut(window, time, trim=trim)
+            self.device.compute_stream, lambda time: self.on_device.cut(window, time, rewind=rewind)
         )
         with self.outbox.lock:
-            self.host.cut(window, perf_counter_ns(), trim=trim)
+            self.host.cut(window, perf_counter_ns(), rewind=rewind)
             record = {
                 "step": window.step,
                 "inferred": window.inferred,
                 "previous_finished": bool(closed and closed.finished),
+                "previous_collectives": (
+                    closed.collectives if closed and closed.takes_collectives else None
+                ),
             }
             self.outbox.add_record("windows", record)
         self._leave_fast_path()
         self.window_closed.set()
+
+    def _bookmark(self) -> None:
+        self.device.mark(self.device.compute_stream, self.on_device.bookmark)
+        with self.outbox.lock:
+            self.host.bookmark(perf_counter_ns())
+        self._leave_fast_path()
 
     def _leave_fast_path(self) -> None:
         """Send each phase's next calls the full way, where memory is read."""

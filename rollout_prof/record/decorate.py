@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from rollout_prof.record import tracing
+
 
 def timed_function(
     function: Callable[..., Any], scope: AbstractContextManager[None]
@@ -15,6 +17,8 @@ def timed_function(
     import inspect  # too slow for `import rollout_prof`
 
     def plain(*args: Any, **kwargs: Any) -> Any:
+        if tracing.being_traced():
+            return function(*args, **kwargs)
         with scope:
             return function(*args, **kwargs)
 

@@ -74,6 +74,10 @@ class DeviceTimer:
         self.compute_stream: Any = None
         self.latest = 0
 
+    @property
+    def crowded(self) -> bool:
+        return len(self._pending) > MAX_PENDING // 2
+
     def attach(self) -> bool:
         """True at the one call that finds the job's device."""
         if self.kind != "host" or self._captures or (torch := device_in_use()) is None:
@@ -133,7 +137,7 @@ class DeviceTimer:
             self.mark(self.cuda.current_stream(tensor.device), lambda _: deliver(copy.tolist()))
 
     def poll(self, *, if_due: bool = False) -> None:
-        """Deliver the marks that the device has passed. Only the training thread calls this."""
+        """Deliver the marks that the device has passed."""
         if not self.cuda or (if_due and self._unpolled < POLL_EVERY):
             return
         with self._lock:

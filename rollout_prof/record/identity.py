@@ -19,7 +19,7 @@ LAUNCHER_VARIABLES = (
     ("PMIX_RANK", "PMIX_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
 )
-LIBRARIES = ("torch", "deepspeed", "transformers")
+LIBRARIES = ("torch", "deepspeed", "transformers", "torchao", "fairscale", "composer")
 
 
 class Identity:

@@ -16,6 +16,8 @@ from rollout_prof.store.format import HOST, TRAINING_TRACK, Batch
 
 MAX_SPANS = 100_000  # of one phase in one window
 
+Totals = dict[int, tuple[int, int]]  # calls and time, by node
+
 
 @dataclass
 class Window:
@@ -23,6 +25,8 @@ class Window:
     step: int | None = None
     inferred: bool = False
     detailed: bool = True
+    takes_collectives: bool = False
+    collectives: int = 0
     finished: bool = False
     notes: int = 0
     tokens: dict[str, int] = field(default_factory=dict)
@@ -43,9 +47,9 @@ class Outbox:
         with self.lock:
             (self.essentials if essential else self.detail).records[kind].append(record)
 
-    def add_row(self, table: str, *row: int) -> None:
+    def add_row(self, table: str, *row: int, essential: bool = True) -> None:
         with self.lock:
-            self.essentials.tables[table].extend(row)
+            (self.essentials if essential else self.detail).tables[table].extend(row)
 
     def take(self) -> tuple[Batch, Batch]:
         with self.lock:
@@ -61,27 +65,40 @@ class Ledger:
         self._outbox = outbox
         self._window: Window | None = None
         self._window_start = 0
-        self._last_edge = 0
-        self._times: dict[int, int] = {}
+        self._totals: Totals = {}
+        self._bookmark: tuple[int, Totals] | None = None
         self._kept: dict[int, int] = {}
         self._counted_until: dict[int, int] = {}
         self.open_since: dict[int, int] = {}
         self.beside: deque[tuple[Node, int, int, int]] = deque()  # node, track, start, end
         self.last_step: Window | None = None
 
-    def cut(self, window: Window, now: int, *, trim: bool = False) -> None:
-        """Close the current window and open `window`. `trim` closes it at its last edge."""
+    def bookmark(self, now: int) -> None:
+        """Note a place where the window may turn out to have ended."""
         with self._outbox.lock:
             self.fold(now)
-            if trim and not self.open_since:
-                now = max(self._last_edge, self._window_start)
+            self._bookmark = (now, dict(self._totals))
+
+    def cut(self, window: Window, now: int, *, rewind: bool = False) -> None:
+        """Close the current window, now or back at its bookmark, and open `window`."""
+        with self._outbox.lock:
+            self.fold(now)
+            now, totals = self._bookmark if rewind and self._bookmark else (now, self._totals)
             if closed := self._window:
                 closed.lengths[self._clock] = now - self._window_start
-                closed.times[self._clock] = self._times
+                closed.times[self._clock] = {node: time for node, (_, time) in totals.items()}
                 if closed.finished:
                     self.last_step = closed
-            self._window, self._window_start = window, now
-            self._times, self._kept = {}, {}
+                for node, (calls, time) in self._totals.items() if rewind else ():
+                    calls_before, time_before = totals.get(node, (0, 0))
+                    calls, time = calls - calls_before, time - time_before
+                    if calls or time:
+                        self._outbox.add_row(
+                            "totals", self._clock, closed.index, node, -calls, -time
+                        )
+                        self._outbox.add_row("totals", self._clock, window.index, node, calls, time)
+            self._window, self._window_start, self._bookmark = window, now, None
+            self._totals, self._kept = {}, {}
             self._outbox.add_row("cuts", self._clock, window.index, now)
 
     def fold(self, now: int) -> None:
@@ -102,8 +119,6 @@ class Ledger:
 
     def _fold_node(self, node: Node, edges: list[int], now: int) -> None:
         number, open_time = node.number, 0
-        if edges:
-            self._last_edge = max(self._last_edge, edges[-1])
         if number in self.open_since:
             edges.insert(0, self.open_since.pop(number))
             open_time -= self._counted_until.pop(number) - edges[0]
@@ -119,7 +134,8 @@ class Ledger:
             return
         calls = len(spans) // 2
         time = sum(spans[1::2]) - sum(spans[::2]) + open_time
-        self._times[number] = self._times.get(number, 0) + time
+        calls_so_far, time_so_far = self._totals.get(number, (0, 0))
+        self._totals[number] = (calls_so_far + calls, time_so_far + time)
         self._outbox.add_row("totals", self._clock, window.index, number, calls, time)
         kept = self._kept.get(number, 0)
         count = min(calls, MAX_SPANS - kept)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from rollout_prof.record.books import Books
-from rollout_prof.store.format import DEVICE, HOST, SIDE_STREAM, TIMELINE
+from rollout_prof.store.format import CONCURRENT, DEVICE, HOST, TIMELINE
 from rollout_prof.store.names import display_path, keys_of
 
 
@@ -19,15 +19,17 @@ def step_metrics(books: Books) -> dict[str, float]:
     seconds: Counter[str] = Counter()
     attributed = in_rollouts = 0
     for number, node in enumerate(nodes):
-        node_clock = clock if node.place in (TIMELINE, SIDE_STREAM) else HOST
+        node_clock = HOST if node.place == CONCURRENT else clock
         time = window.times.get(node_clock, {}).get(number)
         if time is None or node.echo:
             continue
         seconds[f"phase/{display_path(keys[number])}_s"] += time
         if node.place == TIMELINE:
             attributed += time if node.parent == 0 else 0
-            outermost_rollout = [name for name, _ in keys[number]].count("rollout") == 1
-            in_rollouts += time if node.name == "rollout" and outermost_rollout else 0
+            above = {name for name, _ in keys[number][:-1]}
+            in_rollouts += (
+                time if node.name == "rollout" and not above & {"rollout", "reward"} else 0
+            )
     seconds["step_s"] = window.lengths[clock]
     seconds["unattributed_s"] = max(0, window.lengths[clock] - attributed)
 

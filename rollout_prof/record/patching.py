@@ -8,9 +8,10 @@ import sys
 import weakref
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from rollout_prof.record import tracing
 from rollout_prof.record.phase import Phase
 from rollout_prof.record.session import Session
 
@@ -32,6 +33,8 @@ class Target:
     attribute: str
     action: Phase | Callable[..., Phase | None] | Callable[..., Around]
     optional: bool = False  # some versions lack it, and nothing goes unmeasured there
+    everywhere: bool = False  # also in every module that has imported it by name
+    eager: bool = False  # keep torch.compile out of it, where it could not trace it anyway
 
 
 class Patcher:
@@ -41,6 +44,8 @@ class Patcher:
         self._patches: dict[tuple[Any, str], tuple[Any, Any]] = {}
         self._wrappers: dict[Any, Any] = {}  # by original function
         self._originals: dict[Any, Any] = {}  # by wrapper; several may wrap one function
+        self._imported_names: set[str] = set()
+        self._clean_ups: list[Callable[[], object]] = []
         self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def install(self, root: ModuleType | type, target: Target) -> None:
@@ -57,13 +62,26 @@ class Patcher:
                 return
             if (owner, name) in self._patches:
                 return
+            previous = vars(owner).get(name, _INHERITED)
             is_descriptor = isinstance(found, staticmethod | classmethod)
-            original = found.__func__ if is_descriptor else found
-            wrapper = functools.wraps(original)(self._wrap(original, target, what))
+            original = getattr(found, "__func__", found)  # a C++ method is wrapped too
+            inherited = previous is _INHERITED and not is_descriptor
+            called = _next_in_line(owner, name) if inherited else original
+            wrapper = functools.wraps(original)(self._wrap(called, target, what))
+            if target.eager:
+                wrapper = sys.modules["torch"].compiler.disable(wrapper)
             installed = type(found)(wrapper) if is_descriptor else wrapper
-            self._patches[owner, name] = (vars(owner).get(name, _INHERITED), installed)
-            self._wrappers[original], self._originals[wrapper] = wrapper, original
+            self._patches[owner, name] = (previous, installed)
+            self._originals[wrapper] = original
+            if not inherited:
+                self._wrappers[original] = wrapper
             setattr(owner, name, installed)
+            if target.everywhere:
+                self._imported_names.add(name)
+                _replace_in_modules({name}, {original: wrapper})
+
+    def at_removal(self, clean_up: Callable[[], object]) -> None:
+        self._clean_ups.append(clean_up)
 
     def follow_bound_methods(self, holder: Any) -> None:
         """Cover methods that `holder` keeps bound in attributes, where a class patch misses."""
@@ -82,18 +100,19 @@ class Patcher:
                 setattr(owner, name, previous)
         for holder in self._holders:
             _rebind(holder, self._originals)
+        _replace_in_modules(self._imported_names, self._originals)
+        for clean_up in self._clean_ups:
+            with self._session.faults.contained("removing patches"):
+                clean_up()
 
     def _wrap(self, original: Any, target: Target, what: str) -> Callable[..., Any]:
         action: Any = target.action
         timeline, faults, doing = self._session.timeline, self._session.faults, f"timing {what}"
-        compiler = getattr(sys.modules.get("torch"), "compiler", None)
-        # While torch.compile traces us we only pass the call on, which adds no graph break.
-        being_traced = getattr(compiler, "is_dynamo_compiling", bool)
         pick = (lambda *args, **kwargs: action) if isinstance(action, Phase) else action
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             phase = None
-            if not being_traced() and self._active:
+            if not tracing.being_traced() and self._active:
                 try:
                     phase = pick(*args, **kwargs)
                     if phase and timeline.already_times(phase):
@@ -106,7 +125,7 @@ class Patcher:
                 return original(*args, **kwargs)
 
         def surrounded(*args: Any, **kwargs: Any) -> Any:
-            if being_traced() or not self._active:
+            if tracing.being_traced() or not self._active:
                 return original(*args, **kwargs)
             around = None
             with faults.contained(doing):
@@ -128,6 +147,20 @@ class Patcher:
                     around.close()
 
         return surrounded if inspect.isgeneratorfunction(action) else timed
+
+
+def _next_in_line(owner: Any, name: str) -> Callable[..., Any]:
+    """What the call would reach without us, which depends on the instance's own class."""
+    return lambda self, /, *args, **kwargs: getattr(super(owner, self), name)(*args, **kwargs)
+
+
+def _replace_in_modules(names: set[str], replacements: dict[Any, Any]) -> None:
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            attributes = object.__getattribute__(module, "__dict__")  # wakes no lazy module
+            for name in names & attributes.keys():
+                if type(attributes[name]) is FunctionType:
+                    attributes[name] = replacements.get(attributes[name], attributes[name])
 
 
 def _rebind(holder: Any, replacements: dict[Any, Any]) -> None:

@@ -7,6 +7,7 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rollout_prof.record import tracing
 from rollout_prof.record.decorate import timed_function
 
 if TYPE_CHECKING:
@@ -32,7 +33,16 @@ def record_to(timeline: Timeline | None) -> None:
 class Phase:
     """A kind of span. It holds no state, so one object serves every thread and call."""
 
-    __slots__ = ("attrs", "automatic", "default_label", "key", "label", "name", "per_module")
+    __slots__ = (
+        "attrs",
+        "automatic",
+        "default_label",
+        "key",
+        "label",
+        "module",
+        "name",
+        "per_module",
+    )
 
     def __init__(
         self,
@@ -43,6 +53,7 @@ class Phase:
         automatic: bool = False,
         default_label: bool = False,
         per_module: bool = False,
+        module: str | None = None,
     ) -> None:
         self.name = str(name)[:MAX_TEXT]
         self.label = None if label is None else str(label)[:MAX_TEXT]
@@ -50,7 +61,8 @@ class Phase:
         self.automatic = automatic
         self.default_label = default_label
         self.per_module = per_module
-        self.key = (self.name, self.label, automatic, per_module)
+        self.module = module
+        self.key = (self.name, self.label, automatic, per_module, module)
 
     def __enter__(self) -> None:
         timeline = _timeline
@@ -87,11 +99,26 @@ class Phase:
         return timed_function(function, self)  # type: ignore[return-value]
 
 
+class _Untimed(Phase):
+    """Compiled code has no edges to time."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+
+_UNTIMED = _Untimed("")
+
+
 def phase(name: str, *, label: str | None = None, **attrs: Any) -> Phase:
     """Time a block or a function. `label` tells apart phases of one name; `attrs` go to the trace.
 
     Outside a profile this does nothing.
     """
+    if _timeline is not None and tracing.being_traced():
+        return _UNTIMED
     if attrs:
         return Phase(name, label, attrs)
     key = name if label is None else (name, label)

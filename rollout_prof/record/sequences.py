@@ -30,6 +30,8 @@ def record_sequences(
         if len(prompts) != len(responses):
             raise ValueError(f"{len(prompts)} prompt lengths, {len(responses)} response lengths")
         session.books.outbox.add_record("sequences", {**note, **lengths})
+        if facts.get("apart"):
+            return
         counts = {"prompt": sum(prompts), "generated": sum(responses)}
         if width := facts.get("response_width"):
             counts["padding"] = width * len(responses) - sum(responses)

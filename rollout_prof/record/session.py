@@ -11,6 +11,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from rollout_prof.record.books import Books
+from rollout_prof.record.collectives import Collectives
 from rollout_prof.record.faults import Faults
 from rollout_prof.record.identity import Identity
 from rollout_prof.record.ledger import Window
@@ -26,13 +27,15 @@ DISK_DEADLINE_S = 5.0
 
 
 class Session:
-    def __init__(self, out: str, identity: Identity, faults: Faults, all_detailed: bool) -> None:
+    def __init__(self, out: str, identity: Identity, faults: Faults, detail: str) -> None:
         self.faults = faults
+        self.detail = detail
         self._identity = identity
         self._described: dict[str, Any] = {}
         self._clock = {"started": perf_counter_ns(), "started_unix_ns": time.time_ns()}
-        self.books = Books(faults, all_detailed)
+        self.books = Books(faults, detail)
         self.timeline = Timeline(self.books)
+        self.collectives = Collectives(self.books, self.timeline)
         self._writer = Writer(os.path.join(out, identity.file_name()), faults.warn)
         self._stopping = threading.Event()
         # Apart from the writer, so that edges are still folded while a write blocks.
@@ -48,8 +51,9 @@ class Session:
         with self.faults.contained("marking a step"), self.timeline.exclusive():
             self._identity.look_for_rank()
             self.books.look_for_device()
-            if steps.begin_marked(self._step_number(number)):
+            if not steps.in_marked_step:
                 self.timeline.claim()
+                steps.begin_marked(self._step_number(number))
                 return steps.window
         return None
 
@@ -57,11 +61,11 @@ class Session:
         with self.faults.contained("marking a step"), self.timeline.exclusive():
             if window is self.books.steps.window:
                 self.books.steps.end(finished=finished)
-                self._poll()
+                self.timeline.poll()
 
     def metrics(self) -> dict[str, float]:
         with self.faults.contained("metrics()"):
-            self._poll()
+            self.timeline.poll()
             return step_metrics(self.books)
         return {}
 
@@ -69,7 +73,8 @@ class Session:
         record_to(None)
         with self.faults.contained("stopping"), self.timeline.exclusive():
             self.timeline.close_all()
-            self.books.steps.close()
+            self.books.steps.close(failed=failed)
+            self.collectives.finish()
             # A job on its way down should not wait long for a device that may be hung.
             self.books.device.finish(DEVICE_DEADLINE_S / 10 if failed else DEVICE_DEADLINE_S)
         self._stopping.set()
@@ -89,11 +94,6 @@ class Session:
                 return whole
         self.faults.warn("step", "step() takes a whole number; steps are numbered in order")
         return None
-
-    def _poll(self) -> None:
-        if threading.get_ident() == self.timeline.thread:
-            with self.timeline.exclusive():
-                self.books.device.poll()
 
     def _collect(self) -> None:
         while not self._stopping.is_set():

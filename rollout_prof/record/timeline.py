@@ -15,7 +15,7 @@ from time import perf_counter_ns
 from rollout_prof.record.attributes import storable
 from rollout_prof.record.beside import GC_TRACK, Caller
 from rollout_prof.record.books import Books
-from rollout_prof.record.owner import Owner, current_caller
+from rollout_prof.record.owner import current_caller
 from rollout_prof.record.phase import Phase
 from rollout_prof.record.steps import STEP_PHASES
 from rollout_prof.record.tree import Node
@@ -32,8 +32,8 @@ class Timeline:
         self._books = books
         self._device = books.device
         self._beside = books.beside
-        self._owner = Owner()
-        self._busy = False
+        self._owner = books.owner
+        self._busy: set[int] = set()
         self._collection: tuple[Node | None, int] | None = None
         # Where the training task was when it created another task.
         self._created_in: ContextVar[Node | None] = ContextVar("rollout_prof_node", default=None)
@@ -47,6 +47,10 @@ class Timeline:
         """The node that a phase opened by the caller would go under."""
         caller = current_caller()
         return self.top if self._holds_timeline(caller) else self._parent_beside(caller)
+
+    def holds_caller(self) -> bool:
+        """Whether the step waits for whatever the caller waits for."""
+        return self._holds_timeline(current_caller())
 
     def already_times(self, phase: Phase) -> bool:
         """True inside our own span of this name: wrapped functions often call one another."""
@@ -62,6 +66,8 @@ class Timeline:
                 with self.exclusive():
                     self._enter_on_timeline(phase, caller)
             else:
+                if phase.name == "rollout":
+                    self._books.steps.before(phase.name, self._parent_beside(caller))
                 own = self._beside.own(caller)
                 stream = self._device.usable_stream() if own and own.stream is not None else None
                 self._enter_beside(phase, caller, self._parent_beside(caller), stream)
@@ -79,6 +85,13 @@ class Timeline:
         except Exception as error:
             self._books.faults.report("recording a phase", error)
 
+    def poll(self, *, if_due: bool = False) -> None:
+        """Read finished events: on the training thread, or on autograd's in a long backward."""
+        on_its_thread = get_ident() == self.thread
+        if self._device.cuda and (on_its_thread or (self._device.crowded and self.holds_caller())):
+            with self.exclusive():
+                self._device.poll(if_due=if_due)
+
     def claim(self) -> None:
         """Make the caller the training thread."""
         self._owner.claim()
@@ -93,17 +106,22 @@ class Timeline:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keeps a garbage collection from recording itself in the midst of our own changes."""
-        was_busy, self._busy = self._busy, True
+        thread = get_ident()
+        was_busy = thread in self._busy
+        self._busy.add(thread)
         try:
             yield
         finally:
-            self._busy = was_busy
+            if not was_busy:
+                self._busy.discard(thread)
 
     def begin_collection(self) -> None:
         """Garbage collection interrupts anything, so this sets no context variable."""
         if get_ident() != self.thread:
             self._collection = (None, perf_counter_ns())
-        elif not self._busy and (node := self._books.tree.child(self.top, GC, TIMELINE)):
+        elif get_ident() not in self._busy and (
+            node := self._books.tree.child(self.top, GC, TIMELINE)
+        ):
             self._open(node, GC, self._device.usable_stream() and self._device.compute_stream)
             self._collection = (node, 0)
 
@@ -186,19 +204,19 @@ class Timeline:
             self._close_top()
         if caller[1]:
             self._created_in.set(self.top)
-        if phase.name in STEP_PHASES:
-            if phase.name == "backward" and caller == self._owner.caller:
-                self._owner.end_loan()
-            self._books.steps.after(node)
-        elif self._needs_only_the_clock(node, phase):
+        if phase.name == "backward" and caller == self._owner.caller:
+            self._owner.end_loan()
+        self._books.steps.after(node)
+        if self._needs_only_the_clock(node, phase):
             node.fast_phase = phase
             node.parent.fast_children[phase] = node
-        if caller[0] == self.thread:
-            self._device.poll(if_due=bool(self.top.path))
+        self.poll(if_due=bool(self.top.path))
 
     def _needs_only_the_clock(self, node: Node, phase: Phase) -> bool:
-        has_readings = node.per_module or node.recent_calls >= MEMORY_READINGS
-        return has_readings and not phase.attrs and not self._device.cuda
+        if self._device.cuda or phase.attrs or phase.name in STEP_PHASES:
+            return False
+        may_end_a_step = self._books.steps.after_update and len(node.path) == 1
+        return node.per_module or (node.recent_calls >= MEMORY_READINGS and not may_end_a_step)
 
     def _close_top(self) -> None:
         node, now = self.top, perf_counter_ns()

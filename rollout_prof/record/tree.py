@@ -46,7 +46,7 @@ class Tree:
         self._lock = threading.RLock()  # a garbage collection can interrupt its holder
         self.root = Node(0, None, Phase("", automatic=True), TIMELINE)
         self.nodes = [self.root]
-        self.infos = [NodeInfo(0, "", None, False, False, TIMELINE)]
+        self.infos = [NodeInfo(0, "", None, False, False, TIMELINE, None)]
 
     def child(self, parent: Node, phase: Phase, place: str) -> Node | None:
         """The node for `phase` under `parent`, or None once the tree is full."""
@@ -61,7 +61,8 @@ class Tree:
             )
             return None
         echo = phase.automatic and phase.name == parent.name and place == parent.place
-        info = NodeInfo(parent.number, phase.name, phase.label, phase.default_label, echo, place)
+        described = (phase.name, phase.label, phase.default_label, echo, place, phase.module)
+        info = NodeInfo(parent.number, *described)
         key, node = (phase.key, place), Node(0, parent, phase, place)
         with self._lock:
             if key not in parent.children:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 from rollout_prof.analysis.summary import Summary
 from rollout_prof.render import text
+from rollout_prof.render.section import Row, Section
+from rollout_prof.render.sharding import sharding_sections
 from rollout_prof.render.text import counted, duration, percent, phase_name, phase_path
-
-Row = dict[str, Any]
 
 SMALLEST_SHARE = 0.001  # of phases that get a row, unless all are asked for
 UPDATE = ("forward", "backward", "optimizer")
@@ -24,15 +22,6 @@ BASIS = {
 TIMERS = {"host": "host clock", "cuda": "CUDA events", "hip": "HIP events"}
 
 
-@dataclass
-class Section:
-    title: str = ""
-    lines: list[str] = field(default_factory=list)
-    columns: tuple[str, ...] = ()
-    rows: list[tuple[int, list[str]]] = field(default_factory=list)  # depth in the tree, cells
-    notes: list[str] = field(default_factory=list)
-
-
 def sections(summary: Summary, *, every_phase: bool) -> Iterator[Section]:
     details: list[Section] = []
     for position, role in enumerate(summary["roles"]):
@@ -43,6 +32,7 @@ def sections(summary: Summary, *, every_phase: bool) -> Iterator[Section]:
         if position == 0 and summary["warnings"]:
             yield Section(lines=[f"Warning: {warning}" for warning in summary["warnings"]])
         yield _breakdown(role, shown, len(phases) - len(shown))
+        details += sharding_sections(summary, role, suffix, every_row=every_phase)
         details += [_calls(shown, suffix), _memory(role, shown, suffix)]
         details.append(_outside_steps(summary, role, suffix))
     yield from (s for s in [_generation(summary), *details] if s.lines or s.rows)
@@ -177,10 +167,7 @@ def _calls(phases: list[Row], suffix: str) -> Section:
         "Calls are for all ranks. Warm-up is its time a step, against later steps."
     )
     if any(cells[0].endswith(" +") for _, cells in section.rows):
-        section.notes.append(
-            "+ p50 and p95 are of the calls kept: for per-module phases, the first 20 steps and "
-            "every 100th."
-        )
+        section.notes.append("+ p50 and p95 are of the calls in sampled steps.")
     return section
 
 

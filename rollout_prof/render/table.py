@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rollout_prof.analysis.summary import Summary
-from rollout_prof.render.page import Section, sections
+from rollout_prof.render.page import sections
+from rollout_prof.render.section import Section
 from rollout_prof.render.text import plain
 
 RULE_UNDER_HEADER = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)

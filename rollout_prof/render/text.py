@@ -45,6 +45,22 @@ def size(count: float | None) -> str:
     return f"{count:.0f} B"
 
 
+def rate(bytes_per_s: float | None) -> str:
+    return NOT_MEASURED if bytes_per_s is None else f"{size(bytes_per_s)}/s"
+
+
+def number_ranges(numbers: list[int]) -> str:
+    """Such as "1-19, 32, 64"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    parts = ["-".join(map(str, run)) for run in runs]
+    return ", ".join(parts if len(parts) <= 6 else [*parts[:4], "...", parts[-1]])
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -25,14 +25,18 @@ def _events(process: ProcessTracks, ids: Iterator[int]) -> Iterator[dict[str, An
     pid = next(ids)
     yield _metadata("process_name", pid, name=plain(process.name))
     yield _metadata("process_sort_index", pid, sort_index=pid)
+    tids = {track: next(ids) for track in process.slices}
     for track, slices in process.slices.items():
-        tid = next(ids)
+        tid = tids[track]
         yield {**_metadata("thread_name", pid, name=track), "tid": tid}
         yield {**_metadata("thread_sort_index", pid, sort_index=tid), "tid": tid}
         for start, end, name, arguments in slices:
             event = {"ph": "X", "name": plain(name), "pid": pid, "tid": tid}
             event.update(ts=start / 1000, dur=(end - start) / 1000)
             yield {**event, "args": arguments} if arguments else event
+    for number, starts, track, time in process.arrows:
+        arrow = {"name": "waited for", "cat": "late", "id": number, "pid": pid, "tid": tids[track]}
+        yield {**arrow, "ts": time / 1000, **({"ph": "s"} if starts else {"ph": "f", "bp": "e"})}
     for name, points in process.counters.items():
         # Perfetto names a counter by joining the event's name and the argument's.
         group, series = name.split(" ", 1)

@@ -167,7 +167,9 @@ def _number_attempts(processes: list[Process], warnings: list[str]) -> None:
     for role, of_role in attempts.items():
         for number, ranks in enumerate(of_role):
             size = next(iter(ranks.values())).world_size
-            if size and len(ranks) < size:
+            # Roles may share one world.
+            world = {p.rank for p in processes if (p.attempt, p.world_size) == (number, size)}
+            if size and len(world) < size:
                 warnings.append(
                     f"only {len(ranks)} of {size} {role} ranks of attempt {number} are here; "
                     "counts and sums cover those"

@@ -22,6 +22,8 @@ TRAINING_TRACK = 0
 
 # Where a phase ran: on the training thread's timeline, or beside it.
 TIMELINE, CONCURRENT, SIDE_STREAM = "timeline", "concurrent", "side_stream"
+OVERLAY = "overlay"  # named after the fact, over time that other phases already hold
+UNKNOWN = -1  # in place of a time
 
 # Each table is rows of int64.
 TABLES = {
@@ -30,6 +32,18 @@ TABLES = {
     "runs": ("clock", "window", "node", "track", "count"),
     "spans": ("start", "end"),
     "anchors": ("device", "host"),
+    "collectives": (
+        "window",
+        "node",
+        "kind",
+        "order",
+        "clock",
+        "blocking",
+        "queued",
+        "start",
+        "end",
+    ),
+    "stalls": ("clock", "node", "start", "end"),
     "memory": (
         *("window", "node", "on_device", "start", "end"),
         *("before", "after", "peak_before", "peak_after", "reserved"),

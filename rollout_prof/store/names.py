@@ -18,6 +18,7 @@ class NodeInfo(NamedTuple):
     default_label: bool  # made up by us, to tell engines apart
     echo: bool  # timed by us directly inside the user's phase of the same name
     place: str
+    module: str | None  # whose weights it gathers or releases
 
 
 def keys_of(nodes: Sequence[NodeInfo]) -> list[Key]:
@@ -28,6 +29,10 @@ def keys_of(nodes: Sequence[NodeInfo]) -> list[Key]:
         label = None if node.default_label and not several_engines else node.label
         keys.append(keys[node.parent] if node.echo else (*keys[node.parent], (node.name, label)))
     return keys
+
+
+def path_of(key: Key) -> tuple[str, ...]:
+    return tuple(name for name, _ in key)
 
 
 def label_of(key: Key) -> str | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import rollout_prof as rp
@@ -25,7 +25,7 @@ STEPS = st.lists(st.lists(BLOCKS, min_size=1, max_size=4), min_size=1, max_size=
 def test_any_recording(request, tmp_path_factory, clock, on_device, marked):
     spend = request.getfixturevalue("device").launch if on_device else clock.sleep
 
-    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(STEPS)
     def check(steps):
         calls, seconds = Counter(), Counter()

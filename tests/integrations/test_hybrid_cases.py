@@ -1,7 +1,9 @@
+from collections import Counter
+
 import pytest
 
 import rollout_prof as rp
-from tests.support import Launch, assert_adds_up, paths, row
+from tests.support import Launch, assert_adds_up, calls_by_op, collective, paths, row
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +107,30 @@ def test_the_jobs_exception_passes_through(launch):
         assert (facts["context"], facts["patched"]) == ("None", [])
     steps = launch.report("job_raises")["steps"]
     assert (steps["warmup"], steps["measured"], steps["unfinished"]) == (1, 1, 1)
+
+
+def test_zero3_collectives_equal_torch_profilers_and_none_is_added(launch):
+    report, ranks = launch.report("zero3", warmup=0), launch.facts("zero3")
+    assert all(facts["on"] == facts["off"] for facts in ranks)
+    assert calls_by_op(report) == Counter(ranks[0]["on"][1]) + Counter(ranks[1]["on"][1])
+    # The two ranks' shards make the whole model, once in each pass.
+    for path, passes in (("forward", 2), ("rollout/prefill", 2), ("rollout/decode", 6)):
+        gathers = collective(report, f"{path}/param_gather", "all_gather")
+        assert gathers["bytes_by_dtype"] == {"float32": passes * ranks[0]["bytes"]}
+        assert gathers["transfer_per_step_s"] > 0
+
+
+def test_quantised_gathers_are_int8_with_their_scales(launch):
+    gathers = collective(launch.report("quantised"), "", "all_gather")
+    assert gathers["bytes_by_dtype"] == {"int8": 32 * 64, "float32": 2 * 4}
+
+
+def test_a_critics_own_method_is_a_pass_and_a_judges_tokens_are_not_the_policys(launch):
+    report = launch.report("value_model")
+    assert (
+        row(report, "log_probs", "Critic")["calls"]
+        == row(report, "forward", "Critic")["calls"]
+        == 2
+    )
+    assert row(report, "reward/rollout")["calls"] == 2
+    assert (report["tokens"]["generated"], report["rollouts"]["calls"]) == (2 * 4 * 4, 2)

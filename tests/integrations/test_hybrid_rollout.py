@@ -116,3 +116,4 @@ def test_each_replay_counts(launch):
     report = launch.report("engine_graph", warmup=0)
     assert row(report, "rollout/decode")["calls"] == 2 * 2 * 4
     assert row(report, "rollout/decode/graph_capture")["calls"] == 2 * 4
+    assert rp.load(launch.folder / "engine_graph").rollouts["graph_captures"].tolist() == [4, 0] * 2

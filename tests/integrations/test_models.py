@@ -121,6 +121,20 @@ def test_compiling_a_timed_model_adds_no_graph_break(tmp_path, model):
         assert graphs() == without
 
 
+def test_phases_in_compiled_code_add_no_graph_break(tmp_path):
+    @rp.phase("inner")
+    def inner(x):
+        return x.sin()
+
+    def outer(x):
+        with rp.phase("outer", size=3):
+            return inner(x) + 1
+
+    with rp.profile(tmp_path):
+        result = torch.compile(outer, backend="eager", fullgraph=True)(torch.zeros(1))
+    assert result.item() == 1
+
+
 def test_compiled_decoding_has_its_passes_counted(tmp_path, model):
     config = transformers.CompileConfig(backend="eager", mode=None)
     config._compile_all_devices = True

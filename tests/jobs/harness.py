@@ -3,28 +3,21 @@
 import gc
 import hashlib
 import json
-import logging
 import sys
 from collections import Counter
 from pathlib import Path
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 
-import deepspeed
 import torch
 import transformers
-from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 PAD, END, VOCABULARY = 0, 1, 32
 FOLDER = Path(sys.argv[1])
 
 
 def join():
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("gloo")
-    # The fused kernels need a GPU; with this, DeepSpeed takes its own fallbacks.
-    BaseOp.inference_module = SimpleNamespace()
-    gc.freeze()  # ZeRO-3 collects at every switch, and the libraries' heap makes that slow
+    torch.distributed.init_process_group("gloo")
     return torch.distributed.get_rank()
 
 
@@ -56,28 +49,6 @@ def tiny_model(family="Qwen2", **settings):
     return getattr(transformers, f"{family}ForCausalLM")(config)
 
 
-def hybrid_engine(model, zero=0, hybrid=None, **settings):
-    config = {
-        "train_micro_batch_size_per_gpu": 4,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "torch_adam": True}},
-        "hybrid_engine": {"enabled": True, **(hybrid or {})},
-        "zero_optimization": {
-            "stage": zero,
-            "stage3_param_persistence_threshold": 0,
-            "stage3_prefetch_bucket_size": 50_000,
-            "reduce_bucket_size": 1_000_000,
-            "allgather_bucket_size": 1_000_000,
-        },
-        **settings,
-    }
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
-    containers = getattr(engine, "_inference_containers", ())
-    for container, forward in zip(containers, getattr(engine, "_orig_fwds", ()), strict=True):
-        container.module.forward = forward
-    return engine
-
-
 def prompts(seed, count=4, width=6):
     """The first is padded on the left."""
     ids = torch.randint(
@@ -94,15 +65,19 @@ def real_lengths(responses, end_tokens=(END,)):
     ]
 
 
-def update(engine, tokens):
-    loss = engine(tokens, labels=tokens, use_cache=False).loss
-    engine.backward(loss)
-    engine.step()
-    return loss.item().hex()
-
-
 def digest(tensor):
     return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
+
+
+def count_collectives(job):
+    """The job's result, and torch.profiler's count of its collectives by our names for them."""
+    with torch.profiler.profile() as profiler:
+        result = job()
+    names = [event.name for event in profiler.events() if event.name.startswith("c10d::")]
+    ops = ("all_gather", "all_reduce", "reduce_scatter", "broadcast", "barrier")
+    return result, Counter(
+        next(op for op in ops if op.replace("_", "") in name.replace("_", "")) for name in names
+    )
 
 
 def count_passes(model):
@@ -113,8 +88,17 @@ def count_passes(model):
 
 def still_patched(*holders):
     """Whatever of ours is left in a library's classes or modules, or in `holders`."""
-    libraries = ("torch", "deepspeed", "transformers", "peft", "torchao", "fairscale")
-    modules = [m for name, m in list(sys.modules.items()) if name.split(".")[0] in libraries]
+    libraries = (
+        "torch",
+        "deepspeed",
+        "transformers",
+        "peft",
+        "torchao",
+        "fairscale",
+        "composer",
+        "__main__",
+    )
+    modules = [m for name, m in list(sys.modules.items()) if m and name.split(".")[0] in libraries]
     values = [value for module in modules for value in list(vars(module).values())]
     classes = {value for value in values if issubclass(type(value), type)}
     values += [value for owner in (*classes, *holders) for value in vars(owner).values()]
@@ -125,4 +109,7 @@ def still_patched(*holders):
         )
         if type(function) is FunctionType and "rollout_prof" in function.__code__.co_filename:
             found.append(function.__qualname__)
+    found += [hook.__qualname__ for hook in _global_optimizer_pre_hooks.values()]
+    if "BackendSelect" in torch._C._dispatch_dump("c10d::allreduce_"):
+        found.append("dispatcher")
     return found + [str(finder) for finder in sys.meta_path if "rollout_prof." in str(finder)]

@@ -2,16 +2,20 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import deepspeed
 import peft
 import torch
 
 import rollout_prof as rp
-from tests.jobs import harness
-from tests.jobs.harness import END, PAD, hybrid_engine, tiny_model, update
+from tests.jobs import engines, harness
+from tests.jobs.engines import hybrid_engine, update
+from tests.jobs.harness import END, PAD, tiny_model
 
-rank = harness.join()
+PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+
+rank = engines.join()
 ids, mask = harness.prompts(rank)
 
 
@@ -190,7 +194,65 @@ def job_raises():
         )
 
 
+def zero3_collectives():
+    def job():
+        results = []
+        for _ in range(2):
+            with rp.step():
+                results += iterate(engine, 1)
+        return results
+
+    engine = hybrid_engine(tiny_model(), zero=3)
+    off = harness.count_collectives(job)
+    engine = hybrid_engine(tiny_model(), zero=3)
+    with profiled("zero3"):
+        on = harness.count_collectives(job)
+    harness.keep("zero3", off=off, on=on, bytes=4 * sum(p.ds_numel for p in engine.parameters()))
+
+
+def quantised_gathers():
+    class Quantizer:
+        """The real one is a GPU kernel."""
+
+        def quantize(self, tensor):
+            scale = tensor.abs().max().float().reshape(1, 1) / 127
+            return (tensor / scale[0]).round().to(torch.int8), scale
+
+        def dequantize(self, values, scales):
+            return (values.view(len(scales), -1) * scales.view(-1, 1)).flatten()
+
+    engine = hybrid_engine(tiny_model(), zero=3)
+    weight = engine.module.lm_head.weight
+    with mock.patch(f"{PARTITIONING}.get_weight_quantizer", Quantizer), profiled("quantised"):
+        weight.all_gather_coalesced([weight], quantize=True).wait()
+
+
+def value_model():
+    class Critic(torch.nn.Module):
+        """As DeepSpeed-Chat's, whose `forward_value` never goes through `__call__`."""
+
+        def __init__(self):
+            super().__init__()
+            self.transformer = tiny_model().model
+
+        def forward_value(self, tokens):
+            return self.transformer(tokens).last_hidden_state.mean()
+
+    actor, critic = hybrid_engine(tiny_model()), hybrid_engine(Critic(), hybrid={"enabled": False})
+    judge = tiny_model()
+    with profiled("value_model"):
+        for _ in range(2):
+            tokens = sample(actor)
+            with rp.phase("reward"):
+                judge.generate(tokens, max_new_tokens=2)
+            with torch.no_grad():
+                critic.forward_value(tokens)
+            critic.backward(critic.forward_value(tokens))
+            critic.step()
+
+
 for scenario in (
+    *(zero3_collectives, quantised_gathers, value_model),
     *(padding, accumulation, memory_peak, several_engines, lora_and_cache, unpinned),
     *(wrapped_by_peft, checkpoint_and_copies, unwritable, job_raises, tensor_parallel),
 ):

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 
 import rollout_prof as rp
-from tests.jobs import harness
+from tests.jobs import engines, harness
 
 STEPS = 4
 
@@ -34,7 +34,7 @@ def train(engine, rank, through_engine):
                 "prompt": int(mask.sum()),
                 "lengths": harness.real_lengths(tokens[:, ids.shape[1] :]),
                 "width": tokens.shape[1] - ids.shape[1],
-                "result": [harness.digest(tokens), harness.update(engine, tokens)],
+                "result": [harness.digest(tokens), engines.update(engine, tokens)],
             }
         )
     return steps
@@ -42,7 +42,7 @@ def train(engine, rank, through_engine):
 
 def scenario(family, zero, built, rank):
     def build():
-        return harness.hybrid_engine(harness.tiny_model(family), zero)
+        return engines.hybrid_engine(harness.tiny_model(family), zero)
 
     name = f"{family}-{zero}-{built}"
     engine = None if built == "after" else build()
@@ -57,7 +57,7 @@ def scenario(family, zero, built, rank):
     )
 
 
-rank = harness.join()
+rank = engines.join()
 for family in ("Qwen2", "Llama"):
     for zero in (0, 2, 3):
         for built in ("off", "before", "after"):

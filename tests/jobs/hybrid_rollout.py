@@ -12,14 +12,14 @@ from deepspeed.runtime.rollout.hybrid_engine_rollout import (
 )
 
 import rollout_prof as rp
-from tests.jobs import harness
+from tests.jobs import engines, harness
 from tests.simulated_device import SimulatedDevice
 
 TOKENIZER = SimpleNamespace(pad_token_id=harness.PAD, eos_token_id=harness.END)
 CALLS = 5
 PASS_S = 0.02
 
-rank = harness.join()
+rank = engines.join()
 
 
 def generate(engine, settings, sampling):
@@ -61,7 +61,7 @@ def compare(name, engine, sampling, **settings):
 
 
 def build(family="Qwen2", zero=0, **hybrid):
-    return harness.hybrid_engine(harness.tiny_model(family), zero, hybrid)
+    return engines.hybrid_engine(harness.tiny_model(family), zero, hybrid)
 
 
 compare("batched", build(), {})

@@ -180,6 +180,26 @@ def test_pending_events_are_capped(tmp_path, device, monkeypatch, caplog):
     assert any("calls are not measured on the device" in text for text in report["warnings"])
 
 
+def test_a_long_backward_on_autograds_thread_keeps_its_times(tmp_path, device, monkeypatch):
+    def gather_many_times(gradient):
+        for _ in range(200):
+            with rp.phase("param_gather"):
+                device.launch(0.01)
+                device.wait()
+
+    monkeypatch.setattr(timer, "MAX_PENDING", 200)
+    device.run_autograd_on_its_own_thread(monkeypatch.setattr)
+    weight = torch.ones(1, requires_grad=True)
+    weight.register_hook(gather_many_times)
+    with rp.profile(tmp_path), rp.step():
+        weight.sum().backward()
+    report = summarise(tmp_path, warmup=0)
+    assert (report["warnings"], row(report, "backward/param_gather")["per_step_s"]) == (
+        [],
+        about(2),
+    )
+
+
 def test_stop_gives_up_on_a_hung_device(tmp_path, clock, device):
     with rp.profile(tmp_path):
         with rp.step(), rp.phase("forward"):

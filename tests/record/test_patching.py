@@ -49,6 +49,18 @@ def test_every_kind_of_attribute_is_put_back(library, patcher):
     assert dict(vars(library.Engine)) == before
 
 
+def test_wrapping_an_inherited_method_hides_no_mixin(library, patcher):
+    class Mixin(library.Engine.__base__):
+        def inherited(self):
+            return "mixin"
+
+    class Mixed(library.Engine, Mixin):
+        pass
+
+    patcher.install(library, Target("Engine.inherited", TIMED))
+    assert Mixed().inherited() == "mixin"
+
+
 def test_a_later_patch_by_someone_else_survives_our_removal(tmp_path, library):
     with rp.profile(tmp_path):
         patcher = Patcher(profiler._session)

@@ -1,3 +1,7 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +9,7 @@ import torch
 import rollout_prof as rp
 from rollout_prof.analysis.summary import summarise
 from rollout_prof.record.phase import Phase
-from tests.support import assert_adds_up, row
+from tests.support import assert_adds_up, paths, row
 
 
 @pytest.fixture
@@ -34,6 +38,52 @@ def test_an_inferred_step_runs_from_switch_to_switch(tmp_path, clock, play):
             )
         clock.sleep(60)
     assert lengths(tmp_path) == [(0, 7, "warmup"), (1, 7, "measured"), (2, 7, "measured")]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_what_follows_the_loop_is_no_part_of_the_last_step(
+    request, tmp_path, clock, play, on_device
+):
+    if on_device:
+        request.getfixturevalue("device")
+    with rp.profile(tmp_path):
+        for _ in range(3):
+            play("rollout optimizer log log log log")
+        clock.sleep(60)
+        gc.collect()
+        play("checkpoint")
+    report = summarise(tmp_path)
+    assert report["steps"]["p95_s"] == pytest.approx(6, rel=1e-3)
+    assert row(report, "log")["calls"] == 8
+    assert paths(report) == {"rollout", "optimizer", "log"}
+    assert [phase["path"] for phase in report["outside_steps"]] == [["gc"], ["checkpoint"]]
+
+
+def test_a_step_cut_short_is_unfinished(tmp_path, play):
+    with pytest.raises(KeyboardInterrupt), rp.profile(tmp_path / "interrupted"):
+        play("rollout optimizer optimizer rollout optimizer")
+        raise KeyboardInterrupt
+    with rp.profile(tmp_path / "no_rollout"):
+        play("rollout optimizer switch_to_generate forward optimizer")
+    for run in ("interrupted", "no_rollout"):
+        assert [kind for *_, kind in lengths(tmp_path / run)] == ["warmup", "unfinished"]
+
+
+def test_rollouts_in_a_worker_thread_begin_steps(tmp_path, play):
+    with rp.profile(tmp_path), ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            pool.submit(play, "rollout").result()
+            play("optimizer optimizer")
+    assert lengths(tmp_path) == [(0, 3, "warmup"), (1, 3, "measured")]
+
+
+def test_an_exception_that_cannot_be_written_to_passes_through(tmp_path):
+    @dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    with pytest.raises(Frozen), rp.profile(tmp_path), rp.step(), rp.phase("work"):
+        raise Frozen
 
 
 def test_a_step_may_begin_inside_a_users_phase(tmp_path, clock, play):

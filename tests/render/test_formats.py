@@ -46,7 +46,9 @@ def test_json_has_the_promised_keys_and_null_for_what_was_not_measured():
     times = {"per_step_s", "self_per_step_s", "host_per_step_s", "share"}
     assert {"role", "path", "label", "calls", *times} <= set(found["phases"][0])
     assert set(found["tokens"]) == {"prompt", "generated", "padding", "generated_per_s"}
-    assert (found["collectives"], found["device"]) == (None, {"busy_s": None, "span_s": None})
+    split = {"bytes_by_dtype", "transfer_per_step_s", "wait_per_step_s"}
+    assert {"role", "path", "op", "calls", *split} <= set(found["collectives"][0])
+    assert found["device"] == {"busy_s": None, "span_s": None}
 
 
 def test_csv_has_the_figures_of_json():

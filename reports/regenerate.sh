@@ -17,5 +17,12 @@ publish() {
 "$program" demo -o "$runs/demo" >/dev/null
 publish demo 1:4
 
+for type in bf16 fp8; do
+    OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "${BIN:-.venv/bin}/torchrun" --nproc-per-node 2 \
+        --master-addr 127.0.0.1 --local-addr 127.0.0.1 \
+        reports/fp8_job.py "$runs/fsdp2-$type" $([ "$type" = fp8 ] && echo --fp8)
+    publish "fsdp2-$type" 1:2
+done
+
 "$program" demo -o "$runs/smollm2" --model HuggingFaceTB/SmolLM2-135M-Instruct >/dev/null
 publish smollm2 1:2

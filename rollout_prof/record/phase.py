@@ -99,7 +99,7 @@ class Phase:
         return timed_function(function, self)  # type: ignore[return-value]
 
 
-class _Untimed(Phase):
+class _Untimed:
     """Compiled code has no edges to time."""
 
     def __enter__(self) -> None:
@@ -108,8 +108,8 @@ class _Untimed(Phase):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         pass
 
-
-_UNTIMED = _Untimed("")
+    def __call__(self, function: Function) -> Function:
+        return function
 
 
 def phase(name: str, *, label: str | None = None, **attrs: Any) -> Phase:
@@ -118,7 +118,7 @@ def phase(name: str, *, label: str | None = None, **attrs: Any) -> Phase:
     Outside a profile this does nothing.
     """
     if _timeline is not None and tracing.being_traced():
-        return _UNTIMED
+        return _Untimed()  # type: ignore[return-value]
     if attrs:
         return Phase(name, label, attrs)
     key = name if label is None else (name, label)

@@ -81,6 +81,8 @@ def test_every_time_agrees(launch, scenario):
         theirs = np.array([seen["theirs"][name] for _, seen in pairs])
         # Each clock's own calls fall inside or outside the other's spans.
         slack_ms = 0.05 * np.median(theirs) + 0.02 * total_ms
+        if name == "generation_overhead_ms":  # a remainder, which takes on the passes' error
+            slack_ms = 0.07 * total_ms
         assert abs(np.median(ours - theirs)) <= slack_ms, name
         assert np.all(ours > 0) or not np.all(theirs > 0), name
 

@@ -215,7 +215,7 @@ def quantised_gathers():
         """The real one is a GPU kernel."""
 
         def quantize(self, tensor):
-            scale = tensor.abs().max().float().reshape(1, 1) / 127
+            scale = tensor.abs().max().float().reshape(1) / 127
             return (tensor / scale[0]).round().to(torch.int8), scale
 
         def dequantize(self, values, scales):

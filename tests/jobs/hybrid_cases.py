@@ -218,7 +218,7 @@ def quantised_gathers():
             scale = tensor.abs().max().float().reshape(1) / 127
             return (tensor / scale[0]).round().to(torch.int8), scale
 
-        def dequantize(self, values, scales):
+        def dequantize(self, values, scales, dtype):
             return (values.view(len(scales), -1) * scales.view(-1, 1)).flatten()
 
     engine = hybrid_engine(tiny_model(), zero=3)

@@ -21,6 +21,7 @@ reports: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/span_cost.py
+	$(BIN)/python benchmarks/collective_cost.py
 
 # torch goes first, because DeepSpeed's build looks for it.
 $(READY): pyproject.toml constraints.txt

@@ -53,7 +53,7 @@ class Result:
 def run_selftest() -> Result:
     cuda, device = _find_device()
     synchronise = cuda.synchronize if cuda else lambda: None
-    work = (lambda: cuda._sleep(SPIN_CYCLES)) if cuda else (lambda: sum(range(2_000_000)))
+    work = (lambda: cuda._sleep(SPIN_CYCLES)) if cuda else (lambda: sum(range(6_000_000)))
 
     def synchronised(name: str, block: Callable[[], object]) -> float:
         synchronise()

@@ -67,12 +67,12 @@ def free_port():
 
 
 class Launch:
-    """One two-rank launch of a file in tests/jobs, whose scenarios each leave a run and facts."""
+    """One launch of a file in tests/jobs, whose scenarios each leave a run and facts."""
 
-    def __init__(self, job, folder):
+    def __init__(self, job, folder, ranks=2):
         self.folder = folder
         result = run(
-            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2),
+            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks),
             *("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"),
             *("--master-port", free_port(), "-m", f"tests.jobs.{job}", folder),
         )

@@ -39,7 +39,7 @@ def collective_tracks(
             start, end = (max(0, int(edge[call]) + shift) for edge in (starts, ends))
             track = _free_lane(lanes, start, end)
             own.slices.setdefault(track, []).append((start, end, *_describe(traffic, call)))
-            if traffic.wait[call] == 0:
+            if traffic.late_rank[call] == process.rank:
                 arrival = end - int(traffic.transfer[call])
                 late[traffic.match[call]] = (own, track, min(max(start, arrival) + 1, end - 1))
             elif traffic.wait[call] >= SHORTEST_WAIT_NS:
@@ -75,6 +75,7 @@ def _describe(traffic: Traffic, call: int) -> tuple[str, dict[str, Any]]:
     else:
         arguments["wait_ms"] = traffic.wait[call] / 1e6
         arguments["transfer_ms"] = traffic.transfer[call] / 1e6
+    if not np.isnan(traffic.late_rank[call]):
         arguments["late_rank"] = int(traffic.late_rank[call])
     mostly = max(kind["bytes"], key=kind["bytes"].get, default="")
     return f"{kind['op']} {mostly}".strip(), arguments

@@ -110,7 +110,8 @@ class Communication:
         for _, digest, chosen in self.sampled:
             traffic, waits = digest.traffic, digest.traffic.exposed()[1]
             call = traffic.exposure["call"]
-            for at in np.flatnonzero(chosen[traffic.window[call]] & (waits > 0)):
+            blamed = (waits > 0) & ~np.isnan(traffic.late_rank[call])
+            for at in np.flatnonzero(chosen[traffic.window[call]] & blamed):
                 key, kind = traffic.exposure["key"][at], traffic.kinds[traffic.kind[call[at]]]
                 late = int(traffic.late_rank[call[at]])
                 merged[digest.keys[key], kind["op"]].wait_caused[late] += waits[at]

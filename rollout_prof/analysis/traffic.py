@@ -29,6 +29,7 @@ class Traffic:
     key: Ints
     kind: Ints
     order: Ints
+    on_host: NDArray[np.bool_]
     queued: Ints
     start: Floats
     begin: Floats  # when its group had finished the calls before it
@@ -83,6 +84,7 @@ def read_traffic(recording: Recording) -> Traffic:
         key=keys,
         kind=rows["kind"],
         order=rows["order"],
+        on_host=rows["clock"] == HOST,
         queued=queued,
         start=start,
         begin=_after_earlier_calls(groups[rows["kind"]], start, end),

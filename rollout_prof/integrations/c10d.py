@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from rollout_prof.integrations import dispatcher
+from rollout_prof.integrations.futures import future_of, when_done
 from rollout_prof.integrations.groups import Groups
 from rollout_prof.integrations.kit import Kit, Table
 from rollout_prof.record.collectives import Call
@@ -99,6 +100,7 @@ class Tap:
             self._faults.warn("tap", f"collectives are not measured: {cause}")
             return
         self._kit.patcher.install(torch.distributed.Work, Target("wait", self._wait, eager=True))
+        self._kit.patcher.install(torch._C.Future, Target("wait", self._kit.stall, eager=True))
         self._collectives.announce()
 
     def _remove(self) -> None:
@@ -168,8 +170,8 @@ class Tap:
             self._collectives.end_on_stream(call, stream)
         elif work is None:
             self._collectives.end(call, perf_counter_ns())
-        elif not waits and (future := _future_of(work)):
-            future.add_done_callback(lambda _: self._collectives.end(call, perf_counter_ns()))
+        elif not waits and (future := future_of(work)):
+            when_done(future, partial(self._collectives.end, call))
         else:
             if len(self._awaited) >= MAX_AWAITED:
                 self._collectives.end(self._awaited.pop(next(iter(self._awaited)))[1], UNKNOWN)
@@ -186,7 +188,7 @@ class Tap:
         # With one hardware queue, our stream's wait would hold up the job's kernels.
         if call.stream is None or work is None or os.getenv("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
             return None
-        future = _future_of(work)
+        future = future_of(work)
         if future is None or not future.done():
             return None
         if group not in self._probe_streams:
@@ -200,8 +202,9 @@ class Tap:
         if call and not storages:  # a blocking call, whose whole length is a stall already
             try:
                 yield
-            finally:
                 self._collectives.end(call, perf_counter_ns())
+            finally:
+                self._collectives.end(call, UNKNOWN)  # it raised
         else:
             yield from self._stall(call)
 
@@ -214,22 +217,25 @@ class Tap:
                 around = self._stall(self._awaited.pop(key)[1] if key else None)
                 next(around)
         try:
-            return proceed()
-        finally:
+            result = proceed()
             with self._faults.contained("recording a collective"):
-                if around:
-                    around.close()
+                next(around or iter(()), None)
+            return result
+        finally:
+            if around:
+                around.close()
 
     def _stall(self, call: Call | None) -> Around:
-        began = perf_counter_ns()
+        began, end = perf_counter_ns(), UNKNOWN
         try:
             yield from self._kit.stall()
+            # With no future, only a wait that is prompt, or really blocks, shows the end.
+            now = perf_counter_ns()
+            if call and began - call.start < max(PROMPT_NS, 0.9 * (now - call.start)):
+                end = now
         finally:
             if call:
-                # With no future, only a wait that is prompt, or really blocks, shows the end.
-                now = perf_counter_ns()
-                shows_end = began - call.start < max(PROMPT_NS, 0.9 * (now - call.start))
-                self._collectives.end(call, now if shows_end else UNKNOWN)
+                self._collectives.end(call, end)
 
 
 def _flatten(tensors: Any) -> list[Any]:
@@ -244,10 +250,3 @@ def _size(tensor: Any) -> int:
 
 def _storage(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-def _future_of(work: Any) -> Any:
-    try:
-        return work.get_future()
-    except RuntimeError:  # gloo has none for reduce-scatter, send and receive
-        return None

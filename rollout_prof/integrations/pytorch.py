@@ -7,7 +7,7 @@ from typing import Any
 from rollout_prof.integrations.kit import Kit, Table
 from rollout_prof.integrations.phases import BACKWARD, EMPTY_CACHE, GRAPH_CAPTURE
 from rollout_prof.record.patching import Around, Target
-from rollout_prof.record.tracing import notice_compiler
+from rollout_prof.record.tracing import keep_out_of_graphs, notice_compiler
 
 
 def targets(kit: Kit) -> Table:
@@ -55,6 +55,7 @@ def targets(kit: Kit) -> Table:
 
     return {
         "torch.compiler": [notice_compiler],
+        "torch._dynamo.eval_frame": [keep_out_of_graphs],
         "torch": [
             Target("cuda.CUDAGraph.capture_begin", capture_begin),
             Target("cuda.CUDAGraph.capture_end", capture_end),

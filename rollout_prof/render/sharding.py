@@ -60,7 +60,7 @@ def _collectives(role: Row, rows: list[Row], most: int | None) -> Section:
         calls = sum(row["calls"] for row in rows)
         section.notes.append(
             f"Not measured: the times of {unsplit:,} of {calls:,} calls, whose end was not seen "
-            "on every rank."
+            "on every rank. > marks a figure that lacks some."
         )
     return _noting_hidden(section, len(rows[most:]) if most else 0)
 
@@ -82,16 +82,11 @@ def _collective_cells(row: Row) -> list[str]:
     cells = [row["op"], text.number(row["calls_per_step"]), size(row["bytes_per_step"])]
     if row["transfer_per_step_s"] is None:
         return [*cells, text.NOT_MEASURED, "", "", ""]
-    is_clear = row["wait_per_step_s"] >= NOTABLE_WAIT_S and row["late_rank_share"] >= CLEARLY_LATE
-    late = str(row["late_rank"]) if is_clear else ""
-    bus = rate(row["bus_bytes_per_s"]) if row["bus_bytes_per_s"] else ""
-    return [
-        *cells,
-        duration(row["transfer_per_step_s"]),
-        duration(row["wait_per_step_s"]),
-        late,
-        bus,
-    ]
+    is_clear = (row["late_rank_share"] or 0) >= CLEARLY_LATE
+    late = str(row["late_rank"]) if is_clear and row["wait_per_step_s"] >= NOTABLE_WAIT_S else ""
+    bound = ">" if row["timed_calls"] < row["calls"] else ""
+    times = [bound + duration(row[name]) for name in ("transfer_per_step_s", "wait_per_step_s")]
+    return [*cells, *times, late, rate(row["bus_bytes_per_s"]) if row["bus_bytes_per_s"] else ""]
 
 
 def _fp8(fp8: Row | None) -> Section:

@@ -185,3 +185,7 @@ def test_the_trace_has_a_track_with_arrows_from_the_late_rank(launch, tmp_path, 
         ]
         assert starts[end["id"]]["pid"] == tracks["trainer rank 1", "collectives"][0]["pid"]
     assert_perfetto_reads(tmp_path / "trace.json")
+
+
+def test_compiled_fsdp_and_ddp_break_no_more_graphs_than_without_us(launch):
+    assert all(facts["on"] == facts["off"] for facts in launch.facts("compiled_models"))

@@ -100,6 +100,22 @@ for _ in steps("ddp_late"):
     late()
     loss.backward()
 
+
+def compile_with_breaks():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    sharded = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    for module in (*sharded, sharded):
+        fsdp.fully_shard(module, mesh=mesh)
+    for wrapped in (sharded, torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))):
+        torch.compile(wrapped, backend="eager")(torch.ones(4)).sum().backward()
+    return sum(torch._dynamo.utils.counters["graph_break"].values())
+
+
+without = compile_with_breaks()
+for _ in steps("compiled_models", 1):
+    harness.keep("compiled_models", off=without, on=compile_with_breaks())
+
 for detail in ("phases", "auto", "full"):
     for _ in steps(f"detail_{detail}", 70, detail=detail):
         time.sleep(0.01)

@@ -151,7 +151,11 @@ class Patcher:
 
 def _next_in_line(owner: Any, name: str) -> Callable[..., Any]:
     """What the call would reach without us, which depends on the instance's own class."""
-    return lambda self, /, *args, **kwargs: getattr(super(owner, self), name)(*args, **kwargs)
+
+    def next_in_line(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, self), name)(*args, **kwargs)
+
+    return next_in_line
 
 
 def _replace_in_modules(names: set[str], replacements: dict[Any, Any]) -> None:

@@ -6,6 +6,12 @@ import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 
+# Our functions that call the job's own code, which must still be compiled.
+CALL_THE_JOB = frozenset(
+    {"timed", "surrounded", "next_in_line", "then_update"}
+    | {"plain", "coroutine", "generator", "async_generator"}
+)
+
 being_traced: Callable[[], bool] = bool  # always False, until torch is imported
 
 
@@ -16,10 +22,14 @@ def notice_compiler(compiler: ModuleType) -> None:
 
 def keep_out_of_graphs(eval_frame: ModuleType) -> None:
     """After a graph break, torch.compile would take each of our frames for code to compile."""
+    if not hasattr(eval_frame, "FrameExecStrategy"):
+        return  # an older torch traces them, and they pass the call on
+    strategy, action = eval_frame.FrameExecStrategy, eval_frame.FrameAction
     ours = ("rollout_prof.record.", "rollout_prof.integrations.", "rollout_prof.profiler")
     for name in [name for name in list(sys.modules) if name.startswith(ours)]:
         for code in _code_in(sys.modules[name], name):
-            eval_frame.skip_code(code)
+            callees = action.DEFAULT if code.co_name in CALL_THE_JOB else action.SKIP
+            eval_frame.set_code_exec_strategy(code, strategy(action.SKIP, callees))
 
 
 def _code_in(holder: object, module: str) -> Iterator[CodeType]:

@@ -188,4 +188,8 @@ def test_the_trace_has_a_track_with_arrows_from_the_late_rank(launch, tmp_path, 
 
 
 def test_compiled_fsdp_and_ddp_break_no_more_graphs_than_without_us(launch):
-    assert all(facts["on"] == facts["off"] for facts in launch.facts("compiled_models"))
+    for facts in launch.facts("compiled_models"):
+        on, off = facts["on"], facts["off"]
+        assert on.pop("breaks") <= off.pop("breaks")
+        assert on == off
+        assert off["unique_graphs"] > 2

@@ -101,15 +101,29 @@ for _ in steps("ddp_late"):
     loss.backward()
 
 
+class Block(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tensor):
+        return self.inner(tensor * 2).sin()
+
+
 def compile_with_breaks():
     torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    sharded = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-    for module in (*sharded, sharded):
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    sharded, replicated = (Block(Block(torch.nn.Linear(4, 4))) for _ in range(2))
+    for module in (sharded.inner, sharded):
         fsdp.fully_shard(module, mesh=mesh)
-    for wrapped in (sharded, torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))):
-        torch.compile(wrapped, backend="eager")(torch.ones(4)).sum().backward()
-    return sum(torch._dynamo.utils.counters["graph_break"].values())
+    for wrapped in (sharded, torch.nn.parallel.DistributedDataParallel(replicated)):
+        compiled = torch.compile(wrapped, backend="eager")
+        update = torch.compile(torch.optim.SGD(wrapped.parameters()).step, backend="eager")
+        for _ in range(2):
+            compiled(torch.ones(4)).sum().backward()
+            update()
+    return {**counters["stats"], "breaks": sum(counters["graph_break"].values())}
 
 
 without = compile_with_breaks()

@@ -42,7 +42,11 @@ def train_step(model, optimizer):
     prompts = torch.randint(3, VOCABULARY, (BATCH, PROMPT_TOKENS))
     model.eval()
     tokens = model.generate(
-        prompts, do_sample=True, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        do_sample=True,
+        min_new_tokens=NEW_TOKENS,
+        max_new_tokens=NEW_TOKENS,
     )
     with rp.phase("reward"):
         responses = tokens[:, PROMPT_TOKENS:]

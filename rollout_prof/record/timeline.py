@@ -178,9 +178,9 @@ class Timeline:
             node.parent.fast_children.pop(node.fast_phase, None)
         node.fast_phase, node.opener, node.stream = None, phase, stream
         node.recent_calls += 1
+        now = perf_counter_ns()
         if stream is not None:
             self._device.mark(stream, node.device_edges.append)
-        now = perf_counter_ns()
         self.top = node
         node.edges.append(now)
         return now

@@ -88,7 +88,7 @@ def test_on_the_simulated_device_the_trace_has_both_clocks(on_device, tmp_path):
             for clock in ("host", "device")
         )
         lags = [ran - queued for queued, ran in zip(host, device, strict=True)]
-        assert min(lags) > 0
+        assert min(lags) > -400  # us: the drift allowed over the two seconds between anchors
         assert max(lags) > 100_000
     assert_perfetto_reads(tmp_path / "trace.json")
 

@@ -82,6 +82,7 @@ def test_bandwidth_is_as_nccl_tests_define_it(launch):
 def test_functional_dtensor_and_compiled_collectives_are_seen_without_a_graph_break(launch):
     report = launch.report("routes")
     assert {("/".join(c["path"]), c["op"], c["calls"]) for c in report["collectives"]} == {
+        ("", "barrier", 2),
         ("functional", "reduce_scatter", 2),
         ("dtensor", "all_gather", 2),
         ("compiled", "all_gather", 2),

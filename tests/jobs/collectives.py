@@ -76,6 +76,7 @@ def compiled_function(tensor):
 
 def every_route():
     torch.compiler.reset()
+    dist.barrier()  # ranks take different times to start a profile
     with rp.phase("functional"):
         late()
         results = [functional.reduce_scatter_single(torch.ones(8), "sum", 0, mesh) + 1]

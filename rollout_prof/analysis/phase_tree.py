@@ -11,7 +11,7 @@ import numpy as np
 from rollout_prof.analysis.digest import OUTSIDE, WARMUP, Digest, Mask
 from rollout_prof.analysis.memory import PhaseMemory
 from rollout_prof.analysis.role import Role
-from rollout_prof.store.names import Key, label_of
+from rollout_prof.store.names import Key, label_of, path_of
 
 Row = dict[str, Any]
 
@@ -106,7 +106,7 @@ def between_steps_s(role: Role) -> float | None:
 def identity(role: Role, key: Key) -> Row:
     return {
         "role": role.name,
-        "path": [name for name, _ in key],
+        "path": list(path_of(key)),
         "label": label_of(key),
         "labels": [label for _, label in key],
     }

@@ -10,6 +10,7 @@ import numpy as np
 
 from rollout_prof.analysis.recording import Floats, Recording, select
 from rollout_prof.store.format import HOST
+from rollout_prof.store.names import path_of
 from rollout_prof.store.reader import Ints, Table
 
 STAGES = (
@@ -98,7 +99,7 @@ def _host_starts(recording: Recording, node: int, own: Table) -> list[int]:
 def _measure(recording: Recording, span: dict[str, int], inside: Table, names: Any) -> Rollout:
     start, end = recording.aligned(np.array([span["start"], span["end"]]), span["clock"])
     key = int(recording.key_of_node[span["node"]])
-    judges = any(name == "reward" for name, _ in recording.keys[key])
+    judges = "reward" in path_of(recording.keys[key])
     rollout = Rollout(
         span["window"], key, int(start), int(end), span["end"] - span["start"], judges
     )

@@ -17,7 +17,7 @@ from rollout_prof.analysis.role import Role, roles_of
 from rollout_prof.analysis.run import read_members
 from rollout_prof.analysis.throughput import distribution, generation_figures
 from rollout_prof.store.format import HOST
-from rollout_prof.store.names import display_path
+from rollout_prof.store.names import display_path, path_of
 
 SCHEMA = 1
 Summary = dict[str, Any]
@@ -113,7 +113,7 @@ def _process_figures(member: Member) -> dict[str, Any]:
     names = ("role", "rank", "attempt", "host", "pid", "timer", "state", "run_id", "versions")
     return {
         **{name: getattr(process, name) for name in names},
-        "open": digest.open_phase and [name for name, _ in digest.open_phase],
+        "open": digest.open_phase and list(path_of(digest.open_phase)),
     }
 
 

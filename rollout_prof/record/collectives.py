@@ -70,10 +70,8 @@ class Collectives:
     def gathering(self, module: str, byte_type: str | None = None) -> Iterator[None]:
         """Collectives in this block carry `module`'s weights. Plain bytes are `byte_type`."""
         hints = self._hints
-        before, (hints.module, hints.byte_type) = (
-            (hints.module, hints.byte_type),
-            (module, byte_type),
-        )
+        before = hints.module, hints.byte_type
+        hints.module, hints.byte_type = module, byte_type
         try:
             yield
         finally:

@@ -89,14 +89,8 @@ class Ledger:
                 closed.times[self._clock] = {node: time for node, (_, time) in totals.items()}
                 if closed.finished:
                     self.last_step = closed
-                for node, (calls, time) in self._totals.items() if rewind else ():
-                    calls_before, time_before = totals.get(node, (0, 0))
-                    calls, time = calls - calls_before, time - time_before
-                    if calls or time:
-                        self._outbox.add_row(
-                            "totals", self._clock, closed.index, node, -calls, -time
-                        )
-                        self._outbox.add_row("totals", self._clock, window.index, node, calls, time)
+                if rewind:
+                    self._move_totals_since(totals, closed, window)
             self._window, self._window_start, self._bookmark = window, now, None
             self._totals, self._kept = {}, {}
             self._outbox.add_row("cuts", self._clock, window.index, now)
@@ -116,6 +110,14 @@ class Ledger:
             by_track.setdefault((node, track), []).extend((start, end))
         for (node, track), spans in by_track.items():
             self._enter(node, track, spans, 0)
+
+    def _move_totals_since(self, earlier: Totals, source: Window, target: Window) -> None:
+        for node, (calls, time) in self._totals.items():
+            calls_before, time_before = earlier.get(node, (0, 0))
+            calls, time = calls - calls_before, time - time_before
+            if calls or time:
+                self._outbox.add_row("totals", self._clock, source.index, node, -calls, -time)
+                self._outbox.add_row("totals", self._clock, target.index, node, calls, time)
 
     def _fold_node(self, node: Node, edges: list[int], now: int) -> None:
         number, open_time = node.number, 0

@@ -6,7 +6,7 @@ from collections import Counter
 
 from rollout_prof.record.books import Books
 from rollout_prof.store.format import CONCURRENT, DEVICE, HOST, TIMELINE
-from rollout_prof.store.names import display_path, keys_of
+from rollout_prof.store.names import display_path, keys_of, path_of
 
 
 def step_metrics(books: Books) -> dict[str, float]:
@@ -26,10 +26,9 @@ def step_metrics(books: Books) -> dict[str, float]:
         seconds[f"phase/{display_path(keys[number])}_s"] += time
         if node.place == TIMELINE:
             attributed += time if node.parent == 0 else 0
-            above = {name for name, _ in keys[number][:-1]}
-            in_rollouts += (
-                time if node.name == "rollout" and not above & {"rollout", "reward"} else 0
-            )
+            above = path_of(keys[number][:-1])
+            if node.name == "rollout" and "rollout" not in above and "reward" not in above:
+                in_rollouts += time
     seconds["step_s"] = window.lengths[clock]
     seconds["unattributed_s"] = max(0, window.lengths[clock] - attributed)
 
